@@ -1,0 +1,61 @@
+"""What the command-line fronts share: errors as one line, tables and progress bars."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..gemm.errors import GemmpickError, InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from .sweep import Advance
+
+RegistryOption = Annotated[Path, typer.Option("--db", envvar="GEMMPICK_DB", help="The registry.")]
+DEFAULT_REGISTRY = Path("gemmpick.db")
+
+
+def make_app(description: str) -> typer.Typer:
+    return typer.Typer(
+        help=description, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+
+
+def run_app(app: typer.Typer) -> None:
+    try:
+        app()
+    except (GemmpickError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def split_commas(values: list[str] | str | None) -> list[str]:
+    """Lets an option be repeated, or hold several values between commas."""
+    joined = values if isinstance(values, str) else ",".join(values or ())
+    return [part.strip() for part in joined.split(",") if part.strip()]
+
+
+def print_table(table: "pd.DataFrame", empty: str = "nothing to show") -> None:
+    print(table.to_string(index=False, na_rep="-", float_format="{:.3f}".format) if len(table) else empty)
+
+
+@contextmanager
+def progress_bars() -> Iterator["Advance"]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+    bars: dict[str, TaskID] = {}
+    with Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)
+    ) as progress:
+
+        def advance(phase: str, finished: int, total: int) -> None:
+            if phase not in bars:
+                bars[phase] = progress.add_task(phase, total=total)
+            progress.advance(bars[phase], finished)
+
+        yield advance

@@ -1,0 +1,98 @@
+"""What passes between the scheduler, its workers and the registry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..backends.base import Config
+from ..gemm.dtype import ELEMENT_BYTES
+from ..gemm.problem import Problem
+
+OK = "ok"
+BUILD_FAILED = "build_failed"
+UNSUPPORTED = "unsupported"  # the kernel refused the problem
+WRONG = "wrong"
+CRASH = "crash"
+HANG = "hang"
+SKIPPED = "skipped"  # the kernel had already brought workers down on other problems
+
+
+@dataclass(frozen=True)
+class TimingProtocol:
+    """How a measurement is taken. Any change to the method needs a new version."""
+
+    version: str
+    rounds: int
+    rough_factor: float  # a contender this many times slower than the leader gets one rough timing
+
+
+# Sweeps choose. Finals time the chosen again, so that luck in the choice is not reported as speed.
+SWEEP = TimingProtocol("sweep-1", rounds=3, rough_factor=2.0)
+FINAL = TimingProtocol("final-1", rounds=7, rough_factor=float("inf"))
+PROTOCOLS = {protocol.version: protocol for protocol in (SWEEP, FINAL)}
+
+
+def launches_per_graph(problem: Problem) -> int:
+    """About 250 µs of work. It depends on the problem alone, so every contender gets the same."""
+    m, n, k = problem.m, problem.n, problem.k
+    moved_bytes = (m * k + n * k + m * n) * ELEMENT_BYTES[problem.dtype]
+    typical_us = 3 + max(2 * m * n * k / 650e6, moved_bytes / 2.7e6)
+    return min(max(int(250 / typical_us), 2), 20)
+
+
+@dataclass(frozen=True)
+class Contender:
+    config: Config
+    library: Path
+    symbol: str
+
+
+@dataclass(frozen=True)
+class Job:
+    """Contenders to compare on one problem, in the same rounds. The first is the anchor, cuBLASLt."""
+
+    problem: Problem
+    protocol: TimingProtocol
+    contenders: tuple[Contender, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    us: float | None = None
+    spaced_us: float | None = None
+    launches: int | None = None  # 1 marks a rough timing
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    gpu: str  # the descriptor's name
+    device_name: str
+    driver: str
+
+
+# A runner keeps two integers up to date for the watchdog.
+CURRENT, HEARTBEAT = range(2)
+NO_CONTENDER = -1
+
+
+class Runner(Protocol):
+    """Measures jobs inside a worker process. It is made in the scheduler, so it must pickle."""
+
+    @property
+    def device(self) -> Device: ...
+
+    @property
+    def preload(self) -> Sequence[str]:
+        """Slow imports, done once for all of the workers that may be started."""
+
+    @property
+    def needs_builds(self) -> bool: ...
+
+    def start(self) -> None: ...
+
+    def measure(self, job: Job, progress: Any) -> list[Outcome]:
+        """One outcome per contender. progress[CURRENT] is the index of the one that is running."""

@@ -1,0 +1,168 @@
+// Checks and times contenders through the launch contract. It follows launch.h in one source file.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <vector>
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define TRY(call)                               \
+  do {                                          \
+    if (const int error = (call)) return error; \
+  } while (0)
+
+// Operands for one problem. Every slot holds the same values at another address, so that no launch finds
+// its inputs in L2 and one reference serves them all.
+struct Bench {
+  GemmpickCall call;  // on the first slots
+  size_t a_slot_bytes, b_slot_bytes, d_slot_bytes;
+  const float* reference;
+  const void* cold;  // larger than L2
+  size_t cold_bytes;
+  float relative_tolerance, absolute_tolerance;
+  int32_t output_is_fp16;
+  volatile int64_t* progress;  // the running contender, and a heartbeat
+};
+
+struct Contender {
+  const GemmpickKernel* kernel;
+  int32_t arguments[7];
+  int32_t status;
+};
+
+constexpr int kWrongResult = -9;
+
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kPoison = 0xff;  // a NaN in every floating-point type
+
+cudaStream_t stream;
+cudaEvent_t events[4];
+int* flags;  // in host memory: a wrong result, and a sink that keeps loads alive
+int sm_count;
+
+__global__ void evict_l2(const uint4* cold, size_t count, int* sink) {
+  unsigned mixed = 0;
+  for (size_t i = blockIdx.x * size_t(kThreads) + threadIdx.x; i < count; i += size_t(gridDim.x) * kThreads)
+    mixed ^= cold[i].x;
+  if (mixed == 0x9e3779b9) *sink = 1;
+}
+
+// An ordinary kernel, without dependent launch, as the element-wise steps of a PyTorch model are.
+__global__ void spacer(int* sink) {
+  if (threadIdx.x == kThreads) *sink = 1;
+}
+
+// Compares slot blockIdx.y with the reference. The guard band after the output must still be poison.
+__global__ void compare(Bench bench, int* wrong) {
+  const size_t outputs = bench.call.m * bench.call.n, count = bench.d_slot_bytes / sizeof(uint16_t);
+  const uint16_t* slot = static_cast<const uint16_t*>(bench.call.d) + blockIdx.y * count;
+  bool right = true;
+  for (size_t i = blockIdx.x * size_t(kThreads) + threadIdx.x; i < count; i += size_t(gridDim.x) * kThreads) {
+    const uint16_t bits = slot[i];
+    if (i < outputs) {
+      const float got = bench.output_is_fp16 ? __half2float(__ushort_as_half(bits))
+                                             : __bfloat162float(__ushort_as_bfloat16(bits));
+      const float wanted = bench.reference[i];
+      right &= fabsf(got - wanted) <= bench.absolute_tolerance + bench.relative_tolerance * fabsf(wanted);
+    } else {
+      right &= bits == 0xffff;
+    }
+  }
+  if (__syncthreads_or(!right) && threadIdx.x == 0) *wrong = 1;
+}
+
+int bind_slot(const Bench& bench, const Contender& contender, int input, int output,
+              GemmpickBinding* binding) {
+  GemmpickCall call = bench.call;
+  call.a = static_cast<const char*>(call.a) + input * bench.a_slot_bytes;
+  call.b = static_cast<const char*>(call.b) + input * bench.b_slot_bytes;
+  call.d = static_cast<char*>(call.d) + output * bench.d_slot_bytes;
+  memcpy(call.arguments, contender.arguments, sizeof call.arguments);
+  return contender.kernel->bind(&call, binding);
+}
+
+// Style 0 is back to back and style 1 is spaced. The eviction also hides the graph's own launch.
+int enqueue(const Bench& bench, const Contender& contender, int launches, int styles) {
+  GemmpickBinding binding;
+  for (int style = 0; style < styles; ++style) {
+    evict_l2<<<8 * sm_count, kThreads, 0, stream>>>(static_cast<const uint4*>(bench.cold),
+                                                    bench.cold_bytes / sizeof(uint4), flags + 1);
+    TRY(cudaEventRecordWithFlags(events[2 * style], stream, cudaEventRecordExternal));
+    for (int i = 0; i < launches; ++i) {
+      if (style == 1) spacer<<<sm_count, 128, 0, stream>>>(flags + 1);
+      TRY(bind_slot(bench, contender, i, style * launches + i, &binding));
+      TRY(contender.kernel->launch(&binding, stream));
+    }
+    TRY(cudaEventRecordWithFlags(events[2 * style + 1], stream, cudaEventRecordExternal));
+  }
+  return GEMMPICK_OK;
+}
+
+// Returns the contender's status. A refusal leaves the device usable.
+int capture(const Bench& bench, const Contender& contender, int launches, int styles,
+            cudaGraphExec_t* executable) {
+  // A first bind may create handles or load modules, which a capture forbids.
+  GemmpickBinding binding;
+  int status = bind_slot(bench, contender, 0, 0, &binding);
+  cudaGraph_t graph = nullptr;
+  if (!status) status = cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+  if (!status) {
+    status = enqueue(bench, contender, launches, styles);
+    const int ended = cudaStreamEndCapture(stream, &graph);
+    if (!status) status = ended;
+  }
+  if (!status) status = cudaGraphInstantiate(executable, graph);
+  if (graph) cudaGraphDestroy(graph);
+  cudaGetLastError();
+  return status;
+}
+
+int replay(const Bench& bench, cudaGraphExec_t graph, int checked_slots) {
+  flags[0] = 0;
+  if (checked_slots) TRY(cudaMemsetAsync(bench.call.d, kPoison, checked_slots * bench.d_slot_bytes, stream));
+  TRY(cudaGraphLaunch(graph, stream));
+  if (checked_slots) {
+    const unsigned blocks = min(size_t(8 * sm_count), bench.d_slot_bytes / (8 * kThreads) + 1);
+    compare<<<dim3(blocks, checked_slots), kThreads, 0, stream>>>(bench, flags);
+  }
+  return cudaStreamSynchronize(stream);
+}
+
+}  // namespace
+
+EXPORT int timer_start(int device) {
+  TRY(cudaSetDevice(device));
+  TRY(cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device));
+  TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  for (cudaEvent_t& event : events) TRY(cudaEventCreate(&event));
+  return cudaMallocHost(&flags, 2 * sizeof(int));
+}
+
+// Replays one graph per contender in the given order, and writes the time of one launch to
+// us[step * styles + style]. Each contender's first replay is checked in every slot. A contender that
+// fails gets a status and is passed over. A non-zero return is a CUDA error that has ruined the context.
+EXPORT int timer_run(const Bench* bench, Contender* contenders, int count, const int32_t* order, int steps,
+                     int launches, int styles, float* us) {
+  std::vector<cudaGraphExec_t> graphs(count, nullptr);
+  for (int step = 0; step < steps; ++step) {
+    const int index = order[step];
+    Contender& contender = contenders[index];
+    bench->progress[0] = index;
+    bench->progress[1] = bench->progress[1] + 1;
+    const bool first = !graphs[index];
+    if (!contender.status && first)
+      contender.status = capture(*bench, contender, launches, styles, &graphs[index]);
+    if (contender.status) continue;
+    TRY(replay(*bench, graphs[index], first ? launches * styles : 0));
+    if (flags[0]) contender.status = kWrongResult;
+    for (int style = 0; style < styles; ++style) {
+      float ms;
+      TRY(cudaEventElapsedTime(&ms, events[2 * style], events[2 * style + 1]));
+      us[step * styles + style] = 1000 * ms / launches;
+    }
+  }
+  for (cudaGraphExec_t graph : graphs)
+    if (graph) TRY(cudaGraphExecDestroy(graph));
+  return 0;
+}

@@ -1,0 +1,123 @@
+"""The one timer, for every back end and baseline. docs/measuring.md describes the method."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_float, c_int32, c_size_t, c_void_p
+from math import sqrt
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..backends.base import Array, Source, launch_header
+from ..backends.build import build_library
+from ..backends.cache import BuildCache
+from ..backends.launch import Call, describe_status, load_kernel, load_library
+from ..gemm.errors import GemmpickError, import_extra
+from ..gemm.gpu import GPUS
+from .operands import make_operands
+from .records import CURRENT, NO_CONTENDER, OK, UNSUPPORTED, WRONG, Device, Job, Outcome, launches_per_graph
+
+_WRONG_RESULT = -9
+# A few roundings of the output type, of the value itself and of a partial sum (a split K may round those).
+_TOLERANCES = {"bf16": 0.01, "fp16": 0.002}
+
+
+class _Bench(ctypes.Structure):
+    _fields_ = (
+        ("call", Call),
+        *((f"{name}_slot_bytes", c_size_t) for name in "abd"),
+        ("reference", c_void_p),
+        ("cold", c_void_p),
+        ("cold_bytes", c_size_t),
+        ("relative_tolerance", c_float),
+        ("absolute_tolerance", c_float),
+        ("output_is_fp16", c_int32),
+        ("progress", c_void_p),
+    )
+
+
+class _Contender(ctypes.Structure):
+    _fields_ = (("kernel", c_void_p), ("arguments", c_int32 * 7), ("status", c_int32))
+
+
+def build_timer(cache: BuildCache) -> Path:
+    return build_library(Source(launch_header() + Path(__file__).with_suffix(".cu").read_text()), cache)
+
+
+class GpuRunner:
+    preload = ("torch", __name__)
+    needs_builds = True
+
+    def __init__(self, device: Device, timer_library: Path) -> None:
+        self.device = device
+        self._timer_library = timer_library
+
+    def start(self) -> None:
+        torch = import_extra("torch", "torch")
+        if not torch.cuda.is_available():
+            raise GemmpickError(f"torch {torch.__version__} cannot use the GPU: install a CUDA build of it")
+        torch.cuda.set_device(self.device.index)
+        self._cold = torch.randn(GPUS[self.device.gpu].l2_bytes * 5 // 8, device="cuda")  # 2.5 times L2
+        self._timer = load_library(self._timer_library)
+        self._random = np.random.default_rng()
+        _raise_on(self._timer.timer_start(self.device.index))
+
+    def measure(self, job: Job, progress: Any) -> list[Outcome]:
+        launches = launches_per_graph(job.problem)
+        operands = make_operands(job.problem, self.device.index, launches, 2 * launches)
+        tolerance = _TOLERANCES[job.problem.out_dtype]
+        bench = _Bench(
+            operands.call(job.problem),
+            *(slots[0].nbytes for slots in (operands.a, operands.b, operands.d)),
+            reference=operands.reference.data_ptr(),
+            cold=self._cold.data_ptr(),
+            cold_bytes=self._cold.nbytes,
+            relative_tolerance=tolerance,
+            absolute_tolerance=2 * tolerance * sqrt(job.problem.k),
+            output_is_fp16=job.problem.out_dtype == "fp16",
+            progress=ctypes.addressof(progress),
+        )
+        contenders = (_Contender * len(job.contenders))()
+        for index, (slot, contender) in enumerate(zip(contenders, job.contenders, strict=True)):
+            progress[CURRENT] = index
+            slot.kernel = ctypes.addressof(load_kernel(contender.library, contender.symbol))
+            slot.arguments = (c_int32 * 7)(*contender.config.launch_arguments)
+
+        rough_us = self._rounds(bench, contenders, np.arange(len(contenders)), 1, launches=1, styles=1)[:, 0]
+        passed = np.array([slot.status == 0 for slot in contenders])
+        close = passed & (rough_us <= job.protocol.rough_factor * rough_us[passed].min(initial=np.inf))
+        close[0] = passed[0]  # the anchor is always timed in full
+        us = self._rounds(bench, contenders, np.flatnonzero(close), job.protocol.rounds, launches, styles=2)
+        progress[CURRENT] = NO_CONTENDER
+        return [
+            _failure(slot.status)
+            if slot.status
+            else Outcome(OK, float(us[i, 0]), float(us[i, 1]), launches)
+            if close[i]
+            else Outcome(OK, float(rough_us[i]), None, 1)
+            for i, slot in enumerate(contenders)
+        ]
+
+    def _rounds(
+        self, bench: _Bench, contenders: Any, chosen: Array, rounds: int, launches: int, styles: int
+    ) -> Array:
+        """The median time of each contender and style, over rounds that are each in a new order."""
+        order = np.array([self._random.permutation(chosen) for _ in range(rounds)], dtype=np.int32)
+        us = np.full((*order.shape, styles), np.nan, dtype=np.float32)
+        arrays: Sequence[Any] = (order.ctypes, order.size, launches, styles, us.ctypes)
+        _raise_on(self._timer.timer_run(ctypes.byref(bench), contenders, len(contenders), *arrays))
+        by_contender = np.full((rounds, len(contenders), styles), np.nan)
+        by_contender[np.arange(rounds)[:, None], order] = us
+        return np.median(by_contender, axis=0)
+
+
+def _failure(status: int) -> Outcome:
+    if status == _WRONG_RESULT:
+        return Outcome(WRONG, error="the output differs from the reference, or its guard band was written")
+    return Outcome(UNSUPPORTED, error=describe_status(status))
+
+
+def _raise_on(status: int) -> None:
+    if status:
+        raise RuntimeError(describe_status(status))

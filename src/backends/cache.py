@@ -1,0 +1,97 @@
+"""The build cache: shared libraries named by their contents, and one small entry per kernel.
+
+Files appear by atomic rename and hold no absolute paths, so that processes can fill one cache together,
+and a cache that was filled without a GPU can be copied to a machine that has one.
+"""
+
+import hashlib
+import json
+import os
+import platform
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from . import nvcc
+from .base import Source
+
+_FORMAT = "v1"
+
+
+@dataclass(frozen=True)
+class Build:
+    """What came of compiling one kernel. A failure has only `error`."""
+
+    library: str = ""
+    symbol: str = ""
+    registers: int = 0
+    spill_bytes: int = 0
+    smem_bytes: int = 0
+    error: str = ""
+
+
+def source_hash(source: Source) -> str:
+    return _digest(json.dumps([source.text, nvcc.CACHED_FLAGS, source.flags]).encode())
+
+
+def toolchain(source: Source) -> str:
+    return ", ".join(filter(None, (nvcc.version(), source.header_version)))
+
+
+def cache_key(source: Source) -> str:
+    """The key of a kernel, from the translation unit that holds it alone."""
+    return _digest(f"{source_hash(source)} {toolchain(source)} {platform.machine()}".encode())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+class BuildCache:
+    def __init__(self, root: Path | None = None) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "gemmpick"
+        self.root = Path(root or os.environ.get("GEMMPICK_CACHE", default)).absolute()
+        self._folder = self.root / _FORMAT
+        self._intact: set[str] = set()
+
+    def library(self, build: Build) -> Path:
+        return self._folder / build.library
+
+    def get(self, key: str) -> Build | None:
+        """The kernel's entry, or None if it is missing or damaged and so must be built."""
+        try:
+            entry = json.loads((self._folder / f"{key}.json").read_bytes())
+            build = Build(**entry["build"])
+            if entry["checksum"] != self._checksum(key, build):
+                return None
+            if not build.error and build.library not in self._intact:
+                if build.library != self._library_name(self.library(build)):
+                    return None
+                self._intact.add(build.library)
+        except (FileNotFoundError, ValueError, TypeError, KeyError):
+            return None
+        return build
+
+    def scratch(self) -> tempfile.TemporaryDirectory[str]:
+        """A folder on the cache's file system, from which a rename is atomic."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix="tmp-", dir=self._folder, ignore_cleanup_errors=True)
+
+    def put_library(self, built: Path) -> str:
+        name = self._library_name(built)
+        built.replace(self._folder / name)
+        return name
+
+    def put(self, key: str, build: Build) -> None:
+        with self.scratch() as folder:
+            draft = Path(folder) / "entry"
+            draft.write_text(json.dumps({"build": asdict(build), "checksum": self._checksum(key, build)}))
+            draft.replace(self._folder / f"{key}.json")
+
+    @staticmethod
+    def _checksum(key: str, build: Build) -> str:
+        return _digest(json.dumps([key, asdict(build)]).encode())
+
+    @staticmethod
+    def _library_name(path: Path) -> str:
+        return f"{_digest(path.read_bytes())}.so"

@@ -1,0 +1,20 @@
+"""CUTLASS 3 kernels for SM90: the three TMA warp-specialised mainloops."""
+
+from ..base import Backend
+from . import config, resources, source, space, validity
+
+CUTLASS = Backend(
+    parse=config.parse,
+    source=source.translation_unit,
+    batch_order=source.batch_order,
+    to_columns=config.to_columns,
+    from_columns=config.from_columns,
+    kernels=space.kernels,
+    launches=space.launches,
+    promising=space.promising,
+    check_problem=validity.check_problem,
+    rejections=validity.rejections,
+    fits=validity.fits,
+    hardware=resources.hardware,
+    emit=source.emit,
+)

@@ -1,0 +1,115 @@
+"""The CUDA source of CUTLASS kernels: in batches for the build cache, or one for a user to keep."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...gemm.errors import GemmpickError
+from ...gemm.problem import Family, Problem, contiguous_sizes
+from ..base import Source, launch_header
+from ..nvcc import COMMON_FLAGS
+from .config import CutlassConfig
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_HERE = Path(__file__).parent
+_ELEMENTS = {"bf16": "cutlass::bfloat16_t", "fp16": "cutlass::half_t"}
+_SCHEDULES = {
+    "plain": "KernelTmaWarpSpecialized",
+    "pingpong": "KernelTmaWarpSpecializedPingpong",
+    "cooperative": "KernelTmaWarpSpecializedCooperative",
+}
+_TILE_SCHEDULERS = {"default": "PersistentScheduler", "stream_k": "StreamKScheduler"}
+# Other widths are silently built from narrow instructions, at half the speed, unless the extended shapes
+# are switched on. Those slow the compiler down, so only the kernels that need them get them.
+_STANDARD_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
+
+
+def include_dir() -> Path:
+    if "CUTLASS_DIR" in os.environ:
+        root = Path(os.environ["CUTLASS_DIR"])
+    elif (package := find_spec("cutlass_library")) and package.origin:
+        root = Path(package.origin).with_name("source")
+    else:
+        raise GemmpickError("CUTLASS's headers are missing: install nvidia-cutlass, or set CUTLASS_DIR")
+    if not (root / "include/cutlass/version.h").is_file():
+        raise GemmpickError(f"{root} has no include/cutlass/version.h: check CUTLASS_DIR")
+    return root / "include"
+
+
+@cache
+def _version(include: Path) -> str:
+    header = (include / "cutlass/version.h").read_text()
+    return "CUTLASS " + ".".join(re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header))
+
+
+@cache
+def _template(name: str) -> "Template":
+    from jinja2 import StrictUndefined, Template  # a pick needs no templates, and should not wait for them
+
+    return Template((_HERE / name).read_text(), undefined=StrictUndefined, keep_trailing_newline=True)
+
+
+def _flags(config: CutlassConfig) -> tuple[str, ...]:
+    extended = () if config.tile_n in _STANDARD_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
+    return ("--expt-relaxed-constexpr", *extended)
+
+
+def batch_order(config: CutlassConfig) -> tuple[Any, ...]:
+    # Kernels with one output tile share the instantiation of their epilogue, which is the slow part.
+    shared_epilogue = config.schedule == "cooperative", config.tile_m, config.tile_n, config.swap_ab
+    return _flags(config), *shared_epilogue, config.epilogue_schedule, config.tile_k, config.name
+
+
+def _spec(symbol: str, config: CutlassConfig, family: Family) -> str:
+    staged = "TmaWarpSpecializedCooperative" if config.schedule == "cooperative" else "TmaWarpSpecialized"
+    return _template("spec.cu.jinja").render(
+        symbol=symbol,
+        config=config,
+        family=family,
+        element=_ELEMENTS,
+        major={"T": "RowMajor", "N": "ColumnMajor"},
+        schedule=_SCHEDULES[config.schedule],
+        epilogue_schedule=staged if config.epilogue_schedule == "tma" else "NoSmemWarpSpecialized",
+        tile_scheduler=_TILE_SCHEDULERS[config.tile_scheduler],
+    )
+
+
+def _text(specs: Sequence[str]) -> str:
+    return "\n".join([launch_header(), (_HERE / "kernel.cuh").read_text(), *specs])
+
+
+def translation_unit(configs: Sequence[CutlassConfig], family: Family) -> Source:
+    symbols = tuple(f"{config.kernel.name}_{family.name}" for config in configs)
+    return Source(
+        text=_text([_spec(symbol, config, family) for symbol, config in zip(symbols, configs, strict=True)]),
+        symbols=symbols,
+        flags=_flags(configs[0]),
+        search_flags=(f"-I{include_dir()}",),
+        header_version=_version(include_dir()),
+    )
+
+
+def emit(config: CutlassConfig, problem: Problem, file_name: str) -> str:
+    symbol = "gemmpick_kernel"
+    # The name goes into a comment and a shell command, and must not be able to leave either.
+    source = re.sub(r"[^\w .+-]|^-", "_", file_name)
+    files = [*(() if source.endswith(".cu") else ("-x", "cu")), source, "-o", f"lib{Path(source).stem}.so"]
+    command = (
+        f'nvcc {shlex.join([*COMMON_FLAGS, *_flags(config)])} -I"$CUTLASS_DIR/include" {shlex.join(files)}'
+    )
+    return _template("standalone.cu.jinja").render(
+        config=config,
+        problem=problem,
+        symbol=symbol,
+        command=command,
+        order={"T": "row-major", "N": "column-major"},
+        strides=contiguous_sizes(problem.layout),
+        text=_text([_spec(symbol, config, problem.family)]),
+    )

@@ -1,0 +1,154 @@
+"""The rules that a configuration must meet, each with its reason."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...gemm.dtype import ELEMENT_BYTES
+from ...gemm.errors import InputError
+from ...gemm.gpu import MAX_SMEM_PER_BLOCK
+from ...gemm.problem import Family, Problem, contiguous_sizes
+from ..base import Array, Columns
+from .config import COOPERATIVE, HEURISTIC, PLAIN, STREAM_K
+from .resources import accumulators, smem_bytes
+
+TILE_M = (64, 128, 192, 256)
+TILE_N = (8, *range(16, 257, 16))
+TILE_K = (32, 64, 128, 256, 512)
+CLUSTER_SIDES = (1, 2, 4, 8, 16)
+SWIZZLES = (1, 2, 4, 8)
+MAX_ACCUMULATORS = 208
+MAX_SPLIT_K = 64
+TMA_ALIGNMENT_BYTES = 16
+_MAX_GRID_Y = 65_535
+
+
+class Rule(NamedTuple):
+    name: str
+    reason: str
+    holds: Callable[[Columns, Family], Array]
+
+
+def _multicast_slices_align(c: Columns, family: Family) -> Array:
+    # Each block loads a slice of the rows of a shared tile. A row is one swizzle span of at most 128 bytes.
+    row_bytes = np.minimum(c["tile_k"] * ELEMENT_BYTES[family.dtype], 128)
+    a_aligned = (c["tile_m"] * row_bytes) % (128 * c["cluster_n"]) == 0
+    return a_aligned & ((c["tile_n"] * row_bytes) % (128 * c["cluster_m"]) == 0)
+
+
+RULES = (
+    Rule(
+        "tile_m",
+        "wgmma computes 64 rows and a TMA box has at most 256, so tile_m is 64, 128, 192 or 256",
+        lambda c, _: np.isin(c["tile_m"], TILE_M),
+    ),
+    Rule(
+        "tile_n",
+        "wgmma is at most 256 wide and the epilogue stores 16 columns at a time, "
+        "so tile_n is 8 or a multiple of 16 up to 256",
+        lambda c, _: np.isin(c["tile_n"], TILE_N),
+    ),
+    Rule(
+        "tile_k",
+        "a row of a stage is whole 64- or 128-byte swizzle spans, so tile_k is 32, 64, 128, 256 or 512",
+        lambda c, _: np.isin(c["tile_k"], TILE_K),
+    ),
+    Rule(
+        "cluster",
+        "the sides of a cluster are powers of two, and Hopper runs at most 16 blocks in one",
+        lambda c, _: np.isin(c["cluster_m"] * c["cluster_n"], CLUSTER_SIDES),
+    ),
+    Rule(
+        "stages",
+        "the pipeline loads one stage while it multiplies another, so it needs at least 2",
+        lambda c, _: c["stages"] >= 2,
+    ),
+    Rule(
+        "cooperative_rows",
+        "two consumer warpgroups each own 64 rows, so the cooperative schedule needs tile_m of 128 or 256",
+        lambda c, _: (c["schedule"] != COOPERATIVE) | (c["tile_m"] % 128 == 0),
+    ),
+    Rule(
+        "stream_k_schedule",
+        "only the cooperative schedule can add up partial tiles, so Stream-K needs it",
+        lambda c, _: (c["tile_scheduler"] != STREAM_K) | (c["schedule"] == COOPERATIVE),
+    ),
+    Rule(
+        "registers",
+        f"a consumer thread has 240 registers, so more than {MAX_ACCUMULATORS} accumulators spill",
+        lambda c, _: accumulators(c) <= MAX_ACCUMULATORS,
+    ),
+    Rule(
+        "multicast",
+        "each block of a cluster loads an equal slice of a shared tile, which must start on 128 bytes",
+        _multicast_slices_align,
+    ),
+    Rule(
+        "shared_memory",
+        f"the stages, the epilogue and the barriers exceed a block's {MAX_SMEM_PER_BLOCK} bytes",
+        lambda c, family: smem_bytes(c, family) <= MAX_SMEM_PER_BLOCK,
+    ),
+    Rule(
+        "swizzle",
+        "the tile scheduler swizzles by 1, 2, 4 or 8",
+        lambda c, _: np.isin(c["swizzle"], SWIZZLES),
+    ),
+    Rule(
+        "plain_order",
+        "the plain schedule has no tile scheduler, so it takes no raster or swizzle",
+        lambda c, _: (c["schedule"] != PLAIN) | ((c["raster"] == HEURISTIC) & (c["swizzle"] == 1)),
+    ),
+    Rule(
+        "split_k",
+        f"only the stream_k tile scheduler splits K, and into at most {MAX_SPLIT_K} parts",
+        lambda c, _: c["split_k"] <= np.where(c["tile_scheduler"] == STREAM_K, MAX_SPLIT_K, 1),
+    ),
+)
+_GRID = (
+    f"grid: a plain grid has at most {_MAX_GRID_Y} blocks along tile_n, "
+    "and the tile schedulers count tiles and coordinates in 32 bits"
+)
+
+
+def valid(c: Columns, family: Family) -> Array:
+    return np.logical_and.reduce([rule.holds(c, family) for rule in RULES])
+
+
+def fits(c: Columns, problem: Problem) -> Array | None:
+    """Which valid configurations can launch on the problem; None if all can."""
+    if max(problem.m, problem.n) <= 2**18 and problem.m * problem.n <= 2**32 and problem.k <= 2**30:
+        return None
+    rows = np.where(c["swap_ab"], problem.n, problem.m)
+    columns = np.where(c["swap_ab"], problem.m, problem.n)
+    step_m, step_n = c["cluster_m"] * c["swizzle"], c["cluster_n"] * c["swizzle"]
+    tiles_m = -(-rows // (c["tile_m"] * step_m)) * step_m
+    tiles_n = -(-columns // (c["tile_n"] * step_n)) * step_n
+    largest_coordinate = np.maximum(tiles_m * c["tile_m"], tiles_n * c["tile_n"])
+    return (
+        ((c["schedule"] != PLAIN) | (tiles_n <= _MAX_GRID_Y))
+        & (tiles_m * tiles_n * c["split_k"] < 2**31)
+        & (np.maximum(largest_coordinate, problem.k + c["tile_k"]) <= 2**31)
+    )
+
+
+def rejections(c: Columns, problem: Problem) -> list[str]:
+    """The first rule that each configuration breaks, or ""."""
+    checks = [(f"{rule.name}: {rule.reason}", rule.holds(c, problem.family)) for rule in RULES]
+    if (fitting := fits(c, problem)) is not None:
+        checks.append((_GRID, fitting))
+    first = np.select([~holds for _, holds in checks], list(range(len(checks))), -1)
+    return ["" if index < 0 else checks[index][0] for index in first]
+
+
+def check_problem(problem: Problem) -> None:
+    for stride, size in contiguous_sizes(problem.layout).items():
+        dtype = problem.out_dtype if stride == "ldd" else problem.dtype
+        step = TMA_ALIGNMENT_BYTES // ELEMENT_BYTES[dtype]
+        for field, value in ((size.upper(), getattr(problem, size)), (stride, getattr(problem, stride))):
+            if value % step:
+                raise InputError(
+                    field,
+                    f"TMA needs rows that are a multiple of {TMA_ALIGNMENT_BYTES} bytes, so {field} must be "
+                    f"a multiple of {step} for {dtype}: pad {value} to {value + -value % step}",
+                )

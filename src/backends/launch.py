@@ -1,0 +1,67 @@
+"""The launch contract of launch.h, from Python."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, POINTER, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+
+from ..gemm.problem import Problem
+from . import nvcc
+
+_BINDING_BYTES, _BINDING_ALIGNMENT = 4096, 128
+_STATUSES = {
+    -1: "the kernel does not take this problem",
+    -2: "the workspace is too small",
+    -3: "launch failed",
+}
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("m", "n", "k", "batch", "lda", "ldb", "ldd")),
+        *((name, c_void_p) for name in ("a", "b", "c", "bias", "scale_a", "scale_b", "d", "workspace")),
+        ("workspace_bytes", c_size_t),
+        ("alpha", c_float),
+        ("beta", c_float),
+        ("sm_count", c_int32),
+        ("arguments", c_int32 * 7),
+    )
+
+
+class Kernel(ctypes.Structure):
+    _fields_ = (
+        ("workspace_bytes", CFUNCTYPE(c_size_t, POINTER(Call))),
+        ("bind", CFUNCTYPE(c_int, POINTER(Call), c_void_p)),
+        ("launch", CFUNCTYPE(c_int, c_void_p, c_void_p)),
+        ("smem_bytes", c_int32),
+    )
+
+
+def describe_status(status: int) -> str:
+    return _STATUSES.get(status, f"CUDA error {status}")
+
+
+def make_call(problem: Problem, arguments: Sequence[int], **memory: int) -> Call:
+    """`memory` gives the device addresses, and the workspace's size, by their names in Call."""
+    sizes = (problem.m, problem.n, problem.k, problem.batch, problem.lda, problem.ldb, problem.ldd)
+    return Call(*sizes, alpha=1.0, arguments=(c_int32 * 7)(*arguments), **memory)
+
+
+@cache
+def load_library(path: Path) -> ctypes.CDLL:
+    # A cached library names no folder for the CUDA runtime, so that it can move between machines.
+    ctypes.CDLL(str(nvcc.runtime_library()))
+    return ctypes.CDLL(str(path))
+
+
+def load_kernel(library: Path, symbol: str) -> Kernel:
+    return Kernel.in_dll(load_library(library), symbol)
+
+
+def run(kernel: Kernel, call: Call, stream: int = 0) -> None:
+    """Binds and enqueues one product."""
+    storage = ctypes.create_string_buffer(_BINDING_BYTES + _BINDING_ALIGNMENT)
+    binding = ctypes.addressof(storage) + -ctypes.addressof(storage) % _BINDING_ALIGNMENT
+    if status := kernel.bind(call, binding) or kernel.launch(binding, stream):
+        raise RuntimeError(describe_status(status))

@@ -1,0 +1,110 @@
+"""Runs nvcc on one translation unit, and reads what it reports."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from ..gemm.errors import GemmpickError
+from .base import Source
+
+COMMON_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-DNDEBUG",
+    "-gencode=arch=compute_90a,code=sm_90a",
+    "-shared",
+    # Many libraries share a process, and must not share the statics of their templates.
+    "-Xcompiler=-fPIC,-fno-gnu-unique,-fvisibility=hidden",
+)
+# One CUDA runtime serves all of the cached libraries; ptxas reports registers and spills.
+CACHED_FLAGS = (*COMMON_FLAGS, "-cudart=shared", "-Xptxas=-v")
+
+_REPORT = re.compile(
+    r"Function properties for (\w+)_entry\n.*?(\d+) bytes spill stores.*\n.*?Used (\d+) registers"
+)
+_running: set[int] = set()
+
+
+class CompileError(Exception):
+    """nvcc refused the source, or did not finish."""
+
+    def __init__(self, message: str, repeatable: bool) -> None:
+        super().__init__(message)
+        self.repeatable = repeatable  # the source is at fault, and not this machine or this moment
+
+
+def executable() -> str:
+    found = shutil.which("nvcc")
+    if found is None:
+        raise GemmpickError("nvcc is not on PATH: building kernels needs the CUDA toolkit, 12.8 or later")
+    return found
+
+
+@cache
+def version() -> str:
+    banner = subprocess.run([executable(), "--version"], capture_output=True, text=True, check=True).stdout
+    return "nvcc " + re.findall(r"V(\d[\d.]+)", banner)[0]
+
+
+@cache
+def runtime_library() -> Path:
+    """The toolkit's libcudart, wherever nvcc's own links find it."""
+    plan = subprocess.run([executable(), "--dryrun", "x.o"], capture_output=True, text=True).stderr
+    for folder in re.findall(r'"-L([^"]+)"', plan):
+        if (Path(folder) / "libcudart.so").exists():
+            return Path(folder) / "libcudart.so"
+    raise GemmpickError(f"the CUDA toolkit of {executable()} has no libcudart.so")
+
+
+def compile_library(source: Source, library: Path, timeout_s: float) -> dict[str, tuple[int, int]]:
+    """Builds `library`. Returns registers and bytes of spills for each symbol with a device function."""
+    unit = library.with_suffix(".cu")
+    unit.write_text(source.text)
+    command = [
+        executable(),
+        *CACHED_FLAGS,
+        *source.search_flags,
+        str(unit),
+        *source.flags,
+        "-o",
+        str(library),
+    ]
+    # A process group of its own lets a time-out reach nvcc's children. Timing workers keep their priority.
+    with subprocess.Popen(
+        ["nice", *command],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        process_group=0,
+        env=os.environ | {"TMPDIR": str(library.parent)},
+    ) as process:
+        _running.add(process.pid)
+        try:
+            log, _ = process.communicate(timeout=timeout_s)
+        except subprocess.TimeoutExpired:
+            raise CompileError(f"nvcc took more than {timeout_s:g} s", repeatable=False) from None
+        finally:
+            _running.discard(process.pid)
+            _kill_group(process.pid)
+    if process.returncode:
+        errors = [line for line in log.splitlines() if "error" in line.lower()] or log.splitlines()[-3:]
+        message = "\n".join(line.rpartition("/include/")[2][:300] for line in errors[:3])
+        repeatable = bool(re.search(r"\(\d+\): error|^ptxas.*error", log, re.MULTILINE))
+        raise CompileError(message or f"nvcc ended with status {process.returncode}", repeatable)
+    return {symbol: (int(registers), int(spills)) for symbol, spills, registers in _REPORT.findall(log)}
+
+
+def stop_all() -> None:
+    """Ends the compilations that this process has in flight."""
+    for group in list(_running):
+        _kill_group(group)
+
+
+def _kill_group(group: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)

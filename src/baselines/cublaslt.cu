@@ -1,0 +1,92 @@
+// cuBLASLt behind the launch contract. It follows launch.h in one source file, and cublaslt.py defines
+// the types and operations.
+//
+// cuBLAS is column-major, so it computes D^T = B^T @ A^T: our B is its first operand, and an operand that
+// is row-major for us needs no transpose.
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <new>
+
+namespace {
+
+constexpr int kAlgorithms = 8;
+constexpr size_t kWorkspaceBytes = 32 << 20;  // what NVIDIA recommends for Hopper, and PyTorch gives it
+
+struct Plan {
+  cublasLtMatmulDesc_t operation;
+  cublasLtMatrixLayout_t a, b, d;
+  cublasLtMatmulHeuristicResult_t algorithms[kAlgorithms];
+  int algorithm_count;
+};
+
+struct Binding {
+  const Plan* plan;
+  GemmpickCall call;
+};
+
+cublasLtHandle_t handle() {
+  static const cublasLtHandle_t created = [] {
+    cublasLtHandle_t fresh = nullptr;
+    cublasLtCreate(&fresh);
+    return fresh;
+  }();
+  return created;
+}
+
+// A step that fails leaves the plan with no algorithms.
+Plan make_plan(const GemmpickCall& call) {
+  Plan plan{};
+  const cublasOperation_t first = OPERATION_B, second = OPERATION_A;
+  const bool a_as_stored = OPERATION_A == CUBLAS_OP_N, b_as_stored = OPERATION_B == CUBLAS_OP_N;
+  cublasLtMatmulPreference_t preference = nullptr;
+  const bool failed =
+      cublasLtMatmulDescCreate(&plan.operation, CUBLAS_COMPUTE_32F, CUDA_R_32F) ||
+      cublasLtMatmulDescSetAttribute(plan.operation, CUBLASLT_MATMUL_DESC_TRANSA, &first, sizeof first) ||
+      cublasLtMatmulDescSetAttribute(plan.operation, CUBLASLT_MATMUL_DESC_TRANSB, &second, sizeof second) ||
+      cublasLtMatrixLayoutCreate(&plan.a, INPUT_TYPE, a_as_stored ? call.k : call.m,
+                                 a_as_stored ? call.m : call.k, call.lda) ||
+      cublasLtMatrixLayoutCreate(&plan.b, INPUT_TYPE, b_as_stored ? call.n : call.k,
+                                 b_as_stored ? call.k : call.n, call.ldb) ||
+      cublasLtMatrixLayoutCreate(&plan.d, OUTPUT_TYPE, call.n, call.m, call.ldd) ||
+      cublasLtMatmulPreferenceCreate(&preference) ||
+      cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                           &kWorkspaceBytes, sizeof kWorkspaceBytes) ||
+      cublasLtMatmulAlgoGetHeuristic(handle(), plan.operation, plan.b, plan.a, plan.d, plan.d, preference,
+                                     kAlgorithms, plan.algorithms, &plan.algorithm_count);
+  if (failed) plan.algorithm_count = 0;
+  if (preference) cublasLtMatmulPreferenceDestroy(preference);
+  return plan;
+}
+
+const Plan& plan_for(const GemmpickCall& call) {
+  static std::map<std::array<int64_t, 6>, Plan> plans;
+  auto [entry, is_new] = plans.try_emplace({call.m, call.n, call.k, call.lda, call.ldb, call.ldd});
+  if (is_new) entry->second = make_plan(call);
+  return entry->second;
+}
+
+size_t workspace_bytes(const GemmpickCall*) { return kWorkspaceBytes; }
+
+int bind_operands(const GemmpickCall* call, GemmpickBinding* storage) {
+  const Plan& plan = plan_for(*call);
+  if (call->batch != 1 || call->arguments[0] >= plan.algorithm_count) return GEMMPICK_UNSUPPORTED;
+  if (call->workspace_bytes < kWorkspaceBytes) return GEMMPICK_WORKSPACE_TOO_SMALL;
+  new (storage) Binding{&plan, *call};
+  return GEMMPICK_OK;
+}
+
+int launch(const GemmpickBinding* storage, cudaStream_t stream) {
+  const auto& [plan, call] = *reinterpret_cast<const Binding*>(storage);
+  const cublasStatus_t status = cublasLtMatmul(
+      handle(), plan->operation, &call.alpha, call.b, plan->b, call.a, plan->a, &call.beta, call.d, plan->d,
+      call.d, plan->d, &plan->algorithms[call.arguments[0]].algo, call.workspace, kWorkspaceBytes, stream);
+  return status == CUBLAS_STATUS_SUCCESS ? GEMMPICK_OK : GEMMPICK_LAUNCH_FAILED;
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default")))
+const GemmpickKernel cublaslt = {workspace_bytes, bind_operands, launch, 0};

@@ -1,0 +1,75 @@
+"""nvMatmulHeuristics' suggestions, as CUTLASS configurations on the same launch path as our own."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..backends.cutlass.config import CHOICES, CutlassConfig, to_columns
+from ..backends.cutlass.resources import max_stages
+from ..backends.cutlass.validity import SWIZZLES, rejections
+from ..gemm.errors import import_extra
+from ..gemm.gpu import Gpu
+from ..gemm.problem import Problem
+
+_PRECISIONS = {"bf16": "TST", "fp16": "HSH"}
+# It has no entry for the GH200, whose GPU is closest to the H200's.
+_GPUS = {
+    "h100-sxm": "H100_SXM",
+    "h200": "H200_SXM",
+    "gh200": "H200_SXM",
+    "h100-pcie": "H100_PCIE",
+    "h100-nvl": "H100_NVL",
+    "h20": "H20_SXM",
+}
+
+
+class MatmulHeuristics:
+    """Asks as CUTLASS's own kernel generator does."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._module = module = import_extra("nvMatmulHeuristics", "nvmmh")
+        target = module.NvMatmulHeuristicsTarget.CUTLASS3
+        self._interface = module.NvMatmulHeuristicsInterfaceEx(
+            backend=target,
+            flags=module.NvMatmulHeuristicsFlags.PERF_MODEL_BASED_AUTO_TUNING,
+            gpu=module.NvMatmulHeuristicsNvidiaGpu[_GPUS[gpu.name]],
+        )
+        self._backend = self._interface.createBackend(target)
+
+    def query(self, problem: Problem, count: int) -> list[Any]:
+        layout = self._module.NvMatmulHeuristicsMatmulLayout[f"{problem.layout}_ROW_MAJOR"]
+        asked = self._interface.makeNvMatmulHeuristicsProblem(problem.m, problem.n, problem.k, layout, 1)
+        found = self._interface.getEx(asked, count, self._backend, precision=_PRECISIONS[problem.dtype])
+        return [entry["kernel"] for entry in found]
+
+    def suggestions(self, problem: Problem, count: int) -> list[tuple[CutlassConfig, ...]]:
+        """Its first `count` distinct suggestions that can be built, each in every way to run it."""
+        # Its lists hold duplicates, and its answer to "the best one" may differ from a longer list's first.
+        kernels = self.query(problem, 1) + (self.query(problem, 2 * count) if count > 1 else [])
+        distinct = dict.fromkeys(_variants(kernel, problem) for kernel in kernels)
+        return [variants for variants in distinct if variants][:count]
+
+
+def _variants(kernel: Any, problem: Problem) -> tuple[CutlassConfig, ...]:
+    """A suggestion names no schedule, so it gets each valid one, with all the stages that fit."""
+    # Only cooperative kernels split K. A narrower tile runs unsplit, which is better than not at all.
+    split_k = kernel.split_k if kernel.cta_tile_m % 128 == 0 else 1
+    variants: list[CutlassConfig] = []
+    for schedule in CHOICES["schedule"]:
+        config = CutlassConfig(
+            tile_m=kernel.cta_tile_m,
+            tile_n=kernel.cta_tile_n,
+            tile_k=kernel.cta_tile_k,
+            cluster_m=kernel.cluster_m,
+            cluster_n=kernel.cluster_n,
+            stages=2,
+            schedule=schedule,
+            tile_scheduler="stream_k" if split_k > 1 else "default",
+            split_k=split_k,
+        )
+        if schedule != "plain":
+            swizzle = max(size for size in SWIZZLES if size <= max(kernel.swizzle_factor, 1))
+            config = replace(config, raster="along_n" if kernel.cta_order else "along_m", swizzle=swizzle)
+        if rejections(to_columns([config]), problem) == [""]:
+            stages = int(max_stages(to_columns([config]), problem.family)[0])
+            variants += [replace(config, stages=stages, early_launch=early) for early in (False, True)]
+    return tuple(variants)

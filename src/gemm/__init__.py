@@ -1,0 +1,1 @@
+"""The vocabulary: problems, data types, GPUs and search options, as frozen records."""

@@ -1,0 +1,61 @@
+"""Descriptors of the Hopper GPUs."""
+
+from dataclasses import dataclass, replace
+
+from .values import choice
+
+MAX_SMEM_PER_BLOCK = 232_448
+SMEM_PER_SM = 233_472
+SMEM_RESERVED_PER_BLOCK = 1024
+REGISTERS_PER_SM = 65_536
+THREADS_PER_SM = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    name: str
+    sm_count: int
+    # A cluster lies within one GPC, so large ones leave SMs idle. These are the SMs that clusters of
+    # 1, 2, 4, 8 and 16 blocks fill at one block per SM (cudaOccupancyMaxActiveClusters).
+    cluster_sms: tuple[int, int, int, int, int]
+    clock_mhz: float  # sustained under tensor-core load
+    flops_per_sm_cycle: int  # dense, on 16-bit operands
+    l2_bytes: int
+    l2_bytes_per_us: float
+    dram_bytes_per_us: float  # what a large copy reaches
+    memory_bytes: int
+
+
+_MIB, _GIB = 2**20, 2**30
+H100_SXM = Gpu("h100-sxm", 132, (132, 132, 128, 120, 112), 1600, 4096, 50 * _MIB, 5.5e6, 3.0e6, 80 * _GIB)
+
+# Only the H100 SXM's figures are measured. The others are its figures, scaled by the data sheets.
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        H100_SXM,
+        replace(H100_SXM, name="h200", l2_bytes=60 * _MIB, dram_bytes_per_us=4.3e6, memory_bytes=140 * _GIB),
+        Gpu("h100-pcie", 114, (114, 114, 108, 104, 96), 1400, 4096, 50 * _MIB, 4.5e6, 1.8e6, 80 * _GIB),
+        replace(H100_SXM, name="h100-nvl", clock_mhz=1350, dram_bytes_per_us=3.5e6, memory_bytes=94 * _GIB),
+        replace(H100_SXM, name="gh200", l2_bytes=60 * _MIB, dram_bytes_per_us=3.6e6, memory_bytes=96 * _GIB),
+        Gpu("h20", 78, (78, 78, 72, 56, 16), 1830, 1024, 60 * _MIB, 4.5e6, 3.6e6, 96 * _GIB),
+    )
+}
+
+# What CUDA calls each part, most specific first.
+_DEVICE_NAMES = {
+    "GH200": "gh200",
+    "H200": "h200",
+    "H20": "h20",
+    "H100 PCIe": "h100-pcie",
+    "H100 NVL": "h100-nvl",
+    "H100": "h100-sxm",
+}
+
+
+def parse_gpu(value: object) -> Gpu:
+    return GPUS[choice("gpu", value, GPUS, {"h100": "h100-sxm"})]
+
+
+def gpu_of_device(device_name: str) -> Gpu | None:
+    return next((GPUS[name] for part, name in _DEVICE_NAMES.items() if part in device_name), None)

@@ -1,0 +1,101 @@
+"""D[M,N] = A[M,K] @ B[K,N], with D row-major."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+from .dtype import parse_dtype
+from .errors import InputError
+from .values import boolean, choice, integer
+
+LAYOUTS = ("TN", "TT", "NN", "NT")
+EPILOGUES = ("none", "bias", "bias_relu", "bias_gelu", "bias_silu", "residual")
+SCALINGS = ("tensor", "row")
+
+
+class Family(NamedTuple):
+    """The part of a problem that is compiled into a kernel."""
+
+    dtype: str = "bf16"
+    layout: str = "TN"
+    out_dtype: str = "bf16"
+    epilogue: str = "none"
+    scaling: str | None = None
+    fast_accum: bool = False
+
+    @property
+    def name(self) -> str:
+        return "_".join("fast" if part is True else str(part) for part in self if part)
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    m: int
+    n: int
+    k: int
+    dtype: str
+    layout: str
+    out_dtype: str
+    batch: int
+    lda: int
+    ldb: int
+    ldd: int
+    epilogue: str
+    scaling: str | None
+    fast_accum: bool
+    constant_b: bool
+
+    @property
+    def family(self) -> Family:
+        return Family(self.dtype, self.layout, self.out_dtype, self.epilogue, self.scaling, self.fast_accum)
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} {self.dtype} {self.layout}"
+
+
+PROBLEM_FIELDS = tuple(field.name for field in fields(Problem))
+
+
+def contiguous_sizes(layout: str) -> dict[str, str]:
+    """For each leading dimension, the size that it equals when the operand is packed."""
+    return {"lda": "k" if layout[0] == "T" else "m", "ldb": "n" if layout[1] == "T" else "k", "ldd": "n"}
+
+
+def parse_problem(given: Mapping[str, object]) -> Problem:
+    """A problem from its lower-case fields. Those that are left out take their defaults."""
+    sizes = {}
+    for size in "mnk":
+        if size not in given:
+            raise InputError(size.upper(), "is required")
+        sizes[size] = integer(size.upper(), given[size])
+    dtype = parse_dtype("dtype", given.get("dtype", "bf16"))
+    layout = choice("layout", given.get("layout", "TN"), LAYOUTS)
+    fp8 = dtype == "fp8_e4m3"
+    fast_accum = boolean("fast_accum", given.get("fast_accum", False))
+    for field in ("scaling", "fast_accum"):
+        if given.get(field) and not fp8:
+            raise InputError(field, f"applies to fp8 only, and dtype is {dtype}")
+    lda, ldb, ldd = (
+        integer(field, given[field], low=sizes[size]) if field in given else sizes[size]
+        for field, size in contiguous_sizes(layout).items()
+    )
+    return Problem(
+        m=sizes["m"],
+        n=sizes["n"],
+        k=sizes["k"],
+        dtype=dtype,
+        layout=layout,
+        out_dtype=parse_dtype("out_dtype", given.get("out_dtype", "bf16" if fp8 else dtype)),
+        batch=integer("batch", given.get("batch", 1)),
+        lda=lda,
+        ldb=ldb,
+        ldd=ldd,
+        epilogue=choice("epilogue", given.get("epilogue", "none"), EPILOGUES),
+        scaling=choice("scaling", given.get("scaling", "tensor"), SCALINGS) if fp8 else None,
+        fast_accum=fast_accum,
+        constant_b=boolean("constant_b", given.get("constant_b", False)),
+    )
+
+
+def make_problem(m: int, n: int, k: int, **others: object) -> Problem:
+    return parse_problem({"m": m, "n": n, "k": k, **others})
