@@ -1,37 +1,63 @@
 """Measurements as Parquet files, and the one reader of a registry, a file or the shipped data."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow.parquet as pq
 
 from ..backends import parse_config
-from ..backends.frames import gather, read_table, write_table
+from ..backends.frames import flatten, gather, read_table, write_table
 from ..baselines import parse_contender
-from ..gemm.errors import GemmpickError
+from ..gemm.errors import GemmpickError, InputError
 from ..gemm.gpu import H100_SXM
+from .console import DEFAULT_REGISTRY
 from .records import OK, SWEEP
 from .registry import Registry
 
 DATASETS = Path(__file__).resolve().parents[2] / "datasets"
 REFERENCE_TIMINGS = DATASETS / "reference/h100_bf16_tn_timings.parquet"
 REFERENCE_SUITE = DATASETS / "reference/h100_bf16_tn_baselines.csv"
+HELD_OUT_SUITE = DATASETS / "suites/held_out.csv"
 TRAINING_DATA = DATASETS / "train"
 EVALUATION_DATA = DATASETS / "eval"
-_KEY = ["problem", "config", "gpu", "protocol"]
+COUNTERS = DATASETS / "counters"
+
+Sizes = tuple[int, int, int]
 
 
-def write_measurements(table: pd.DataFrame, path: Path) -> None:
+def default_sources() -> list[Path]:
+    registry = Path(os.environ.get("GEMMPICK_DB", DEFAULT_REGISTRY))
+    return [path for path in (registry, TRAINING_DATA, EVALUATION_DATA) if path.exists()] or [registry]
+
+
+def registries_in(sources: Sequence[Path]) -> list[Path]:
+    return [source for source in sources if not source.is_dir() and source.suffix != ".parquet"]
+
+
+def export_table(table: pd.DataFrame, path: Path, kind: str = "measurements") -> None:
+    if path.suffix not in (".parquet", ".csv"):
+        raise InputError("--out", f"must end in .parquet or .csv, not {path.name}")
+    if table.empty:
+        raise GemmpickError(f"there are no {kind} to export")
     # CUDA's events tick every 32 ns, so further digits are noise that would not compress.
-    times = {name: table[name].astype(float).round(3) for name in ("us", "spaced_us", "anchor_us")}
-    write_table(table.assign(**times), path, "measurements")
+    table = table.round(3)
+    if path.suffix == ".parquet":
+        write_table(table, path, kind)
+        return
+    flat = flatten(table)
+    # A spreadsheet would run a cell that starts like a formula.
+    for column in flat.columns.intersection(["tag", "error", "device_name"]):
+        flat[column] = flat[column].astype("string").str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+    flat.to_csv(path, index=False)
 
 
 def read_timings(path: Path) -> pd.DataFrame:
     """One file of measurements, or of the reference timings, which have fewer columns."""
-    if "source" not in pq.read_schema(path).names:
-        return read_table(path, "measurements", parse_contender)[0]
+    if path.suffix != ".parquet" or "source" not in pq.read_schema(path).names:
+        return read_measurements([path])
     flat = pd.read_parquet(path)
     config_columns = flat.columns.drop(["source", "m", "n", "k", "smem_bytes", "us", "launches"])
     table = gather(flat, list(config_columns), parse_config)
@@ -39,23 +65,40 @@ def read_timings(path: Path) -> pd.DataFrame:
 
 
 def read_measurements(
-    sources: Sequence[Path], tags: Sequence[str] = (), sizes: tuple[int, int, int] | None = None
+    sources: Sequence[Path], tags: Sequence[str] = (), sizes: Sizes | None = None
 ) -> pd.DataFrame:
     """Rows from registries, Parquet files and folders of them. Of rows with one key, the first is kept."""
-    filters: list[tuple[str, str, object]] = [("tag", "in", list(tags))] if tags else []
-    filters += [(name, "==", size) for name, size in zip("mnk", sizes or (), strict=False)]
+    filters = [("tag", "in", list(tags))] if tags else []
+    table = _read(
+        sources, "measurements", sizes, filters, lambda registry: registry.measurements(tags, sizes)
+    )
+    return table.drop_duplicates(["problem", "config", "gpu", "protocol"], ignore_index=True)
+
+
+def read_counters(sources: Sequence[Path], sizes: Sizes | None = None) -> pd.DataFrame:
+    # The shipped counters lie beside the shipped measurements.
+    places = dict.fromkeys(COUNTERS if source.parent == DATASETS else source for source in sources)
+    return _read(list(places), "counters", sizes, [], lambda registry: registry.counters(sizes))
+
+
+def _read(
+    sources: Sequence[Path],
+    kind: str,
+    sizes: Sizes | None,
+    filters: list[Any],
+    from_registry: Callable[[Registry], pd.DataFrame],
+) -> pd.DataFrame:
+    filters = filters + [(name, "==", size) for name, size in zip("mnk", sizes or (), strict=False)]
     parts = []
     for source in sources:
-        if not source.exists():
-            hint = ": the shipped measurements come with a checkout" if DATASETS in source.parents else ""
-            raise GemmpickError(f"{source} does not exist{hint}")
-        for path in sorted(source.glob("*.parquet")) if source.is_dir() else [source]:
-            if path.suffix == ".parquet":
-                parts.append(read_table(path, "measurements", parse_contender, filters or None)[0])
-            else:
-                with Registry(path) as registry:
-                    parts.append(registry.measurements(tags, sizes))
+        if DATASETS in source.parents and not source.exists():
+            raise GemmpickError(f"{source} does not exist: the shipped measurements come with a checkout")
+        if registries_in([source]):
+            with Registry(source) as registry:
+                parts.append(from_registry(registry))
+        else:
+            paths = sorted(source.glob("*.parquet")) if source.is_dir() else [source]
+            parts += [read_table(path, kind, parse_contender, filters or None)[0] for path in paths]
     if not parts:
         raise GemmpickError(f"there are no Parquet files in {', '.join(map(str, sources))}")
-    table = pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)
-    return table.drop_duplicates(_KEY, ignore_index=True) if len(parts) > 1 else table
+    return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)

@@ -1,0 +1,1 @@
+"""Features, rankers, training, the selector and the shipped model."""

@@ -1,0 +1,1 @@
+"""Which problems to measure, and which kernels on each."""

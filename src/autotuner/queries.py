@@ -1,0 +1,59 @@
+"""Views of a table of measurements, for people."""
+
+import pandas as pd
+
+from ..baselines.cublaslt import DEFAULT_CUBLAS
+from .records import OK
+
+
+def _named(table: pd.DataFrame) -> pd.DataFrame:
+    """With text in place of the records, and the kernel's name beside the configuration's."""
+    problem_codes, problems = pd.factorize(table["problem"])
+    config_codes, configs = pd.factorize(table["config"])
+    return table.assign(
+        problem=pd.Index(map(str, problems)).take(problem_codes),
+        config=pd.Index(config.name for config in configs).take(config_codes),
+        kernel=pd.Index(config.kernel.name for config in configs).take(config_codes),
+    )
+
+
+def summary(table: pd.DataFrame) -> pd.DataFrame:
+    passed = table["status"] == OK
+    counted = _named(table).assign(ok=passed, rough=passed & table["spaced_us"].isna(), failed=~passed)
+    return counted.groupby(["tag", "gpu", "protocol"], as_index=False).agg(
+        problems=("problem", "nunique"),
+        kernels=("kernel", "nunique"),
+        ok=("ok", "sum"),
+        rough=("rough", "sum"),
+        failed=("failed", "sum"),
+    )
+
+
+def shapes(table: pd.DataFrame) -> pd.DataFrame:
+    """Each problem with its fastest contender, beside cuBLASLt."""
+    keys = ["problem", "gpu", "protocol"]
+    named = _named(table)
+    passed = named[named["status"] == OK]
+    fastest = passed.sort_values("us").drop_duplicates(keys)[[*keys, "config", "us"]]
+    cublas = passed[passed["config"] == DEFAULT_CUBLAS.name][[*keys, "us"]].rename(
+        columns={"us": "cublas_us"}
+    )
+    counts = named.groupby(keys, as_index=False, sort=False).agg(measurements=("status", "size"))
+    return counts.merge(cublas, how="left").merge(fastest.rename(columns={"us": "best_us"}), how="left")
+
+
+def failures(table: pd.DataFrame) -> pd.DataFrame:
+    failed = _named(table[table["status"] != OK])
+    grouped = failed.groupby(["kernel", "status"], as_index=False)
+    rows = grouped.agg(count=("problem", "size"), example=("problem", "first"), error=("error", "first"))
+    return rows.assign(error=rows["error"].astype(str).str.replace("\n", " ").str[:200])
+
+
+def best(table: pd.DataFrame, count: int) -> pd.DataFrame:
+    """The fastest contenders and cuBLASLt, for each problem and protocol in the table."""
+    keys = ["problem", "gpu", "protocol"]
+    passed = _named(table[table["status"] == OK]).sort_values([*keys, "us"])
+    shown = passed[(passed.groupby(keys).cumcount() < count) | (passed["config"] == DEFAULT_CUBLAS.name)]
+    return shown.assign(vs_cublas=shown["anchor_us"] / shown["us"])[
+        [*keys, "config", "us", "spaced_us", "vs_cublas"]
+    ]

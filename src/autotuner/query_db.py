@@ -1,0 +1,140 @@
+"""Shows what has been measured. Also `gemmpick db`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gemmpick.autotuner.console import DEFAULT_REGISTRY, make_app, print_table, run_app, split_commas
+from gemmpick.gemm.errors import GemmpickError
+from gemmpick.gemm.values import MAX_SIZE
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+app = make_app("Query measurements.")
+
+Size = Annotated[int, typer.Argument(min=1, max=MAX_SIZE)]
+Tags = Annotated[list[str] | None, typer.Option("--tag", help="Only these plans.")]
+Source = Annotated[
+    Path | None,
+    typer.Option(
+        "--db",
+        help="A registry, a Parquet file or a folder of them.",
+        show_default=f"{DEFAULT_REGISTRY} if it exists, and the shipped measurements",
+    ),
+]
+
+
+@app.callback()
+def choose_source(context: typer.Context, db: Source = None) -> None:
+    context.obj = db
+
+
+def _sources(context: typer.Context, db: Path | None) -> list[Path]:
+    from gemmpick.autotuner.datasets import default_sources
+
+    given = db or context.obj
+    return [given] if given else default_sources()
+
+
+def _read(
+    context: typer.Context,
+    db: Path | None,
+    tags: list[str] | None = None,
+    sizes: tuple[int, int, int] | None = None,
+) -> "pd.DataFrame":
+    from gemmpick.autotuner.datasets import read_measurements
+
+    return read_measurements(_sources(context, db), split_commas(tags), sizes)
+
+
+@app.command()
+def summary(context: typer.Context, db: Source = None) -> None:
+    """Counts by plan, and what is still pending."""
+    from gemmpick.autotuner import queries
+    from gemmpick.autotuner.datasets import registries_in
+    from gemmpick.autotuner.registry import Registry
+
+    print_table(queries.summary(_read(context, db)), "no measurements yet")
+    for path in registries_in(_sources(context, db)):
+        with Registry(path) as registry:
+            builds = registry.builds()
+            print(f"\n{path}: {(builds['error'] == '').sum()} of {len(builds)} builds succeeded")
+            for tag in registry.tags():
+                print(f"plan {tag}: {sum(len(task.configs) for task in registry.tasks([tag]))} pending")
+
+
+@app.command()
+def shapes(context: typer.Context, tag: Tags = None, db: Source = None) -> None:
+    """Each measured problem, with its fastest kernel."""
+    from gemmpick.autotuner import queries
+
+    print_table(queries.shapes(_read(context, db, tag)), "no measurements yet")
+
+
+@app.command()
+def failures(context: typer.Context, tag: Tags = None, db: Source = None) -> None:
+    """Kernels that failed to build, crashed, hung or were wrong."""
+    from gemmpick.autotuner import queries
+    from gemmpick.autotuner.datasets import registries_in
+    from gemmpick.autotuner.registry import Registry
+
+    print_table(queries.failures(_read(context, db, tag)), "no failed measurements")
+    for path in registries_in(_sources(context, db)):
+        with Registry(path) as registry:
+            for row in registry.builds().query("error != ''").itertuples():
+                print(f"\n{row.kernel!s} ({row.family!s}) did not build:\n{row.error!s}")
+
+
+@app.command()
+def best(
+    context: typer.Context,
+    m: Size,
+    n: Size,
+    k: Size,
+    top: Annotated[int, typer.Option(min=1)] = 5,
+    db: Source = None,
+) -> None:
+    """The fastest kernels measured for one size."""
+    from gemmpick.autotuner import queries
+
+    rows = queries.best(_read(context, db, sizes=(m, n, k)), top)
+    if rows.empty:
+        raise GemmpickError(
+            f"{m}x{n}x{k} has no timings; `gemmpick select {m} {n} {k}` gives the model's pick"
+        )
+    print_table(rows)
+
+
+@app.command()
+def ncu(context: typer.Context, m: Size, n: Size, k: Size, db: Source = None) -> None:
+    """Nsight Compute's counters for one size."""
+    from gemmpick.autotuner.datasets import read_counters
+
+    table = read_counters(_sources(context, db), (m, n, k))
+    if table.empty:
+        raise GemmpickError(f"{m}x{n}x{k} has no counters: `scheduler.py --phase ncu` collects them")
+    for row in table.to_dict("records"):
+        print(f"{row.pop('config').name} on {row.pop('problem')}, {row.pop('gpu')}")
+        print("".join(f"  {name:<24}{value:>16,.1f}\n" for name, value in row.items()))
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    out: Annotated[Path, typer.Option(help="A .parquet or .csv file.")] = Path("measurements.parquet"),
+    tag: Tags = None,
+    counters: Annotated[bool, typer.Option(help="Export Nsight Compute's counters instead.")] = False,
+    db: Source = None,
+) -> None:
+    """Write measurements as a flat table."""
+    from gemmpick.autotuner.datasets import export_table, read_counters
+
+    table = read_counters(_sources(context, db)) if counters else _read(context, db, tag)
+    export_table(table, out, "counters" if counters else "measurements")
+    print(f"wrote {len(table)} rows to {out}")
+
+
+if __name__ == "__main__":
+    run_app(app)

@@ -1,0 +1,85 @@
+"""Chooses a problem's contenders from a pool: the likely winners, and a stratified sample of the rest."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..backends.base import Array, Config
+from ..gemm.gpu import Gpu
+from ..gemm.problem import Family, Problem
+from ..model.candidates import Candidates
+from ..model.estimates import Estimator
+from .pools import with_launches
+
+# The rest are drawn evenly from these ranges of predicted time over the best.
+_STRATA = np.log([1.15, 1.4, 2.0, 4.0])
+
+
+class Pool:
+    """Kernels with all of their launches."""
+
+    def __init__(self, kernels: Sequence[Config], gpu: Gpu, family: Family) -> None:
+        self.candidates = Candidates(with_launches(kernels, family))
+        self.hardware = self.candidates.hardware(family)
+        self.estimator = Estimator(self.hardware, gpu, family)
+        places: dict[Config, int] = {}
+        self.kernel_of = np.array([places.setdefault(c.kernel, len(places)) for c in self.candidates.configs])
+
+    def distinct_rows(self, problem: Problem) -> Array:
+        """The launches that can run the problem, less those whose order of tiles cannot matter for it."""
+        h, estimate = self.hardware, self.estimator.of_sizes(problem.m, problem.n, problem.k)
+        default_order = ~h.persistent | ((h.raster == 0) & (h.swizzle == 1))
+        several_waves = estimate.tiles.prod(axis=0) > self.estimator.sms
+        useful = default_order | (several_waves & (estimate.tiles.min(axis=0) > 1) & (h.raster != 0))
+        useful &= h.split_k <= estimate.k_steps
+        if (unfit := self.candidates.unfit(problem)) is not None:
+            useful[unfit] = False
+        return np.flatnonzero(useful)
+
+    def sample(
+        self, rows: Array, log_us: Array, count: int, top_share: float, random: np.random.Generator
+    ) -> list[Config]:
+        """`count` of `rows`, given a score for each. Launches of one kernel do not crowd out other kernels."""
+        order = np.argsort(log_us)
+        kernels = self.kernel_of[rows[order]]
+        by_kernel = np.argsort(kernels, kind="stable")
+        place = np.empty(len(rows))  # among the launches of the same kernel
+        place[by_kernel] = np.arange(len(rows)) - np.searchsorted(kernels[by_kernel], kernels[by_kernel])
+        rows, excess = rows[order], log_us[order] - log_us.min()
+        top = np.argsort(excess + 0.015 * place)[: round(count * top_share)]
+
+        stratum = np.searchsorted(_STRATA, excess)
+        weights = 1 / np.bincount(kernels)[kernels]
+        weights /= np.bincount(stratum, weights)[stratum]
+        weights[top] = 0
+        wanted = min(count - len(top), np.count_nonzero(weights))
+        rest = (
+            random.choice(len(rows), wanted, replace=False, p=weights / weights.sum()) if wanted else top[:0]
+        )
+        return [self.candidates.configs[row] for row in rows[np.concatenate([top, rest])]]
+
+
+def by_family(
+    problems: Sequence[Problem], plan_family: Callable[[list[Problem], Family], dict[Problem, list[Config]]]
+) -> dict[Problem, list[Config]]:
+    plan: dict[Problem, list[Config]] = {}
+    for family in dict.fromkeys(problem.family for problem in problems):
+        plan |= plan_family([problem for problem in problems if problem.family == family], family)
+    return plan
+
+
+def static_plan(
+    problems: Sequence[Problem], pool: Pool, per_problem: int | None, random: np.random.Generator
+) -> dict[Problem, list[Config]]:
+    """Samples by the analytical estimate. With no `per_problem`, every distinct launch is taken."""
+    plan = {}
+    for problem in problems:
+        rows = pool.distinct_rows(problem)
+        log_us = np.log(pool.estimator.of_sizes(problem.m, problem.n, problem.k).us[rows])
+        # The estimate is good to about a tenth, and noise of that size keeps its errors out of the choice.
+        blurred = log_us + random.normal(0, 0.06, pool.kernel_of.max() + 1)[pool.kernel_of[rows]]
+        blurred += random.normal(0, 0.02, len(rows))
+        plan[problem] = pool.sample(
+            rows, blurred, per_problem or len(rows), 0.7 if per_problem else 1, random
+        )
+    return plan

@@ -1,0 +1,115 @@
+"""Kernels, baselines and the timer on a real GPU."""
+
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from gemmpick.autotuner.records import CRASH, OK, SWEEP, WRONG, Contender, Job
+from gemmpick.autotuner.runners import make_runners
+from gemmpick.autotuner.worker import Worker
+from gemmpick.backends.base import Source, launch_header
+from gemmpick.backends.build import build_batch, build_library
+from gemmpick.backends.cache import BuildCache
+from gemmpick.backends.cutlass.config import CutlassConfig
+from gemmpick.backends.launch import load_kernel, make_call, run
+from gemmpick.baselines import BUILDERS
+from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS, CublasConfig
+from gemmpick.gemm.gpu import GPUS
+from gemmpick.gemm.problem import make_problem
+
+pytestmark = pytest.mark.gpu
+HERE = Path(__file__).parent
+PLAIN = CutlassConfig(tile_m=64, tile_n=32, tile_k=128, stages=4, schedule="plain", swap_ab=True)
+PINGPONG = CutlassConfig(tile_m=64, tile_n=64, tile_k=128, cluster_m=2, stages=6, schedule="pingpong")
+STREAM_K = CutlassConfig(
+    tile_m=128, tile_n=64, tile_k=128, stages=4, schedule="cooperative", tile_scheduler="stream_k"
+)
+
+
+def contender(config, problem):
+    cache = BuildCache()
+    build = build_batch(BUILDERS[config.backend], [config.kernel], problem.family, cache)[config.kernel]
+    assert not build.error
+    return Contender(config, cache.library(build), build.symbol)
+
+
+def job(problem, *configs):
+    return Job(problem, SWEEP, tuple(contender(config, problem) for config in (DEFAULT_CUBLAS, *configs)))
+
+
+@pytest.fixture(scope="module")
+def worker():
+    worker = Worker(make_runners(BuildCache(), 1)[0])
+    yield worker
+    worker.stop()
+
+
+@pytest.mark.parametrize("sizes", [(1, 8, 8), (65, 136, 24), (131, 1048, 1032), (2049, 2056, 520)])
+def test_every_schedule_is_right_on_awkward_sizes(worker, sizes):
+    launches = [
+        replace(PLAIN, early_launch=True),
+        replace(PINGPONG, raster="along_m", swizzle=4, early_launch=True),
+        replace(STREAM_K, split_k=3, early_launch=True),
+    ]
+    outcomes = worker.measure(job(make_problem(*sizes), PLAIN, PINGPONG, STREAM_K, *launches))
+    assert [outcome.status for outcome in outcomes] == [OK] * 7
+
+
+@pytest.mark.parametrize("fields", [{"layout": "TT"}, {"layout": "NN"}, {"layout": "NT"}, {"dtype": "fp16"}])
+def test_other_families_are_right(worker, fields):
+    outcomes = worker.measure(job(make_problem(200, 328, 264, **fields), PLAIN, PINGPONG))
+    assert [outcome.status for outcome in outcomes] == [OK] * 3
+
+
+def test_faults_are_recorded_and_the_job_goes_on(worker):
+    library = build_library(Source(launch_header() + (HERE / "faulty.cu").read_text()), BuildCache())
+    healthy = job(make_problem(64, 256, 256), PLAIN)
+    faulty = [Contender(CublasConfig(fault), library, "faulty") for fault in range(3)]
+    outcomes = worker.measure(
+        replace(healthy, contenders=(healthy.contenders[0], *faulty, healthy.contenders[1]))
+    )
+    assert [outcome.status for outcome in outcomes] == [OK, WRONG, WRONG, CRASH, OK]
+    assert [outcome.us is None for outcome in outcomes] == [False, True, True, True, False]
+
+
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("config", [PLAIN, PINGPONG, STREAM_K], ids=lambda config: config.schedule)
+def test_dependent_launch_waits_for_the_product_before(config, early):
+    """Each product permutes the one before, in two buffers. A launch that ran ahead would read stale rows."""
+    import torch
+
+    problem, steps = make_problem(96, 2048, 2048), 40
+    built = contender(replace(config, early_launch=early), problem)
+    kernel = load_kernel(built.library, built.symbol)
+    shift = torch.eye(problem.k, device="cuda", dtype=torch.bfloat16).roll(1, 0)
+    start = torch.randn(problem.m, problem.k, device="cuda", dtype=torch.bfloat16)
+    buffers = [torch.empty_like(start), torch.empty_like(start)]
+    workspace = torch.empty(2**26, device="cuda", dtype=torch.uint8)
+
+    def chain():
+        buffers[0].copy_(start)
+        for step in range(steps):
+            memory = {"a": buffers[step % 2], "b": shift, "d": buffers[1 - step % 2], "workspace": workspace}
+            addresses = {name: tensor.data_ptr() for name, tensor in memory.items()}
+            call = make_call(problem, built.config.launch_arguments, workspace_bytes=2**26, **addresses)
+            run(kernel, call, torch.cuda.current_stream().cuda_stream)
+
+    chain()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chain()
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(buffers[0], start.roll(steps, 1))
+
+
+def test_the_descriptor_has_the_clusters_that_fit(worker, tmp_path):
+    subprocess.run(["nvcc", "-arch=sm_90", HERE / "cluster_probe.cu", "-o", tmp_path / "probe"], check=True)
+    filled = [int(sms) for sms in subprocess.check_output([tmp_path / "probe"], text=True).split()]
+    print("SMs filled:", filled)
+    described = GPUS[worker.runner.device.gpu].cluster_sms
+    # Cards differ in which SMs are fused off, which can move one cluster in or out.
+    assert all(
+        abs(real - wanted) <= 2**i for i, (real, wanted) in enumerate(zip(filled, described, strict=True))
+    )
