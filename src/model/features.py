@@ -1,0 +1,132 @@
+"""The ranker's inputs. Training and serving both get them from here."""
+
+from typing import Any
+
+import numpy as np
+
+from ..backends.base import Array, Hardware
+from ..gemm.gpu import MAX_SMEM_PER_BLOCK, Gpu
+from ..gemm.problem import Family
+from .estimates import LAUNCH_US, Estimator
+
+# The raw parameters. Alone they are the `structural` set, the ablation of everything else.
+_CONFIG = (
+    "log_tile_m", "log_tile_n", "log_tile_k", "log_cluster_m", "log_cluster_n", "log_stages", "swap_ab",
+    "persistent", "overlapped_epilogue", "staged_epilogue", "stream_k", "log_split_k", "raster_m",
+    "raster_n", "log_swizzle", "early_launch",
+)  # fmt: skip
+_SIZES = ("log_m", "log_n", "log_k")
+_RESOURCES = (
+    "log_tile_along_m", "log_tile_along_n", "log_cluster_along_m", "log_cluster_along_n", "smem_share",
+    "log_blocks_per_sm", "shares_sm", "accumulator_share", "log_bytes_in_flight", "log_step_us",
+    "log_tile_intensity", "log_store_width", "clustered", "usable_sm_share",
+)  # fmt: skip
+_PROBLEM = (
+    "log_floor_us", "log_intensity", "log_footprint_over_l2", "k_aligned_32b", "k_aligned_64b",
+    "k_aligned_128b", "k_stride_bits", "n_aligned_32b", "n_aligned_128b",
+)  # fmt: skip
+_LOGGED = (
+    "tiles_m", "tiles_n", "size_fill_m", "size_fill_n", "wave_span_m", "wave_span_n", "k_steps", "k_parts",
+    "exact_waves", "waves", "sm_steps", "pipeline_turns", "wave_bytes", "l2_bytes", "dram_bytes", "estimate_us",
+)  # fmt: skip
+_SHARES = (
+    "tensor_share", "sm_load_share", "l2_share", "dram_share", "latency_share", "epilogue_share", "fixed_share",
+    "wave_fill", "k_fill", "idle_tile_share", "busy_sm_share", "pipeline_fill", "one_wave",
+)  # fmt: skip
+
+FEATURES = (*_CONFIG, *_RESOURCES, *_SIZES, *_PROBLEM, *(f"log_{name}" for name in _LOGGED), *_SHARES)
+FEATURE_SETS = {"full": FEATURES, "structural": (*_CONFIG, *_SIZES)}
+
+_FIRST_PROBLEM = len(_CONFIG) + len(_RESOURCES)
+_FIRST_LOGGED = _FIRST_PROBLEM + len(_SIZES) + len(_PROBLEM)
+_FIRST_SHARE = _FIRST_LOGGED + len(_LOGGED)
+PROBLEM_ROWS = slice(_FIRST_PROBLEM, _FIRST_LOGGED)
+
+
+class Extractor:
+    """Features of fixed candidates on any sizes, as a float32 matrix with one column per candidate."""
+
+    def __init__(self, hardware: Hardware, gpu: Gpu, family: Family) -> None:
+        h = hardware
+        self.estimator = e = Estimator(hardware, gpu, family)
+        config = (
+            *np.log([h.tile_m, h.tile_n, h.tile_k, h.cluster_m, h.cluster_n, h.stages]),
+            h.swap_ab,
+            h.persistent,
+            h.overlapped_epilogue,
+            h.staged_epilogue,
+            h.stream_k,
+            np.log(h.split_k),
+            h.raster == 1,
+            h.raster == 2,
+            np.log(h.swizzle),
+            h.early_launch,
+        )
+        resources = (
+            *np.log(e.tile),
+            *np.log(e.cluster),
+            h.smem_bytes / MAX_SMEM_PER_BLOCK,
+            np.log(e.blocks_per_sm),
+            e.blocks_per_sm > 1,
+            h.accumulators / 256,
+            np.log((h.tile_m + h.tile_n) * h.tile_k * h.stages * e.in_bytes),
+            np.log(e.step_us),
+            np.log(h.tile_m * h.tile_n / (h.tile_m / h.cluster_n + h.tile_n / h.cluster_m)),
+            np.log(np.gcd(h.tile_n, 32)),  # the epilogue stores this many columns at a time
+            h.cluster_m * h.cluster_n > 1,
+            e.sms / gpu.sm_count,
+        )
+        self._fixed = np.array([*config, *resources], dtype=np.float32)
+
+    def __call__(self, m: Any, n: Any, k: Any) -> tuple[Array, Array]:
+        """The features, and the log of the analytical time. Sizes are integers, or an array per candidate."""
+        e = self.estimator
+        matrix = np.empty((len(FEATURES), self._fixed.shape[1]), dtype=np.float32)
+        matrix[:_FIRST_PROBLEM] = self._fixed
+        matrix[PROBLEM_ROWS] = self._of_problem(m, n, k)
+        depth = float(k) if isinstance(k, int) else k.astype(np.float32)
+        at = e(np.array([m, n], dtype=np.float32).reshape(2, -1), depth)
+
+        turns = at.sm_steps / e.stages
+        logged = matrix[_FIRST_LOGGED:_FIRST_SHARE]
+        logged[0:2], logged[2:4], logged[4:6] = at.tiles, at.size_fill, at.wave_span
+        logged[6:] = (
+            at.k_steps, at.k_parts, at.exact_waves, at.waves, at.sm_steps, turns, at.wave_bytes, at.l2_bytes,
+            at.dram_bytes, at.us,
+        )  # fmt: skip
+        np.log(logged, out=logged)
+
+        shares = matrix[_FIRST_SHARE:]
+        real_tiles = at.tiles / at.padded_tiles
+        np.divide(at.bound_us, at.us, out=shares[:5])
+        shares[5:] = (
+            at.epilogue_us / at.us,
+            LAUNCH_US / at.us,
+            at.exact_waves / at.waves,
+            depth / (at.k_steps * e.tile_k),
+            1 - real_tiles[0] * real_tiles[1],
+            np.minimum(at.exact_waves, 1),
+            np.minimum(turns, 1),
+            at.exact_waves <= e.blocks_per_sm,
+        )
+        return matrix, logged[-1]
+
+    def _of_problem(self, m: Any, n: Any, k: Any) -> Array:
+        e, gpu = self.estimator, self.estimator.gpu
+        k_bytes, n_bytes = k * e.in_bytes, n * e.out_bytes
+        flops, footprint = 2.0 * m * n * k, (1.0 * m + n) * k_bytes + 1.0 * m * n_bytes
+        peak_flops_per_us = gpu.sm_count * gpu.flops_per_sm_cycle * gpu.clock_mhz
+        floor_us = LAUNCH_US + ((flops / peak_flops_per_us) ** 4 + (footprint / gpu.dram_bytes_per_us) ** 4) ** 0.25
+        # L2 moves 32-byte sectors of 128-byte lines, so rows that straddle them cost more. Rows that are a
+        # large power of two apart crowd the same slices.
+        values = np.array(
+            [
+                *(m, n, k, floor_us, flops / footprint, footprint / gpu.l2_bytes),
+                *(k_bytes % 32 == 0, k_bytes % 64 == 0, k_bytes % 128 == 0, k_bytes & -k_bytes),
+                *(n_bytes % 32 == 0, n_bytes % 128 == 0),
+            ],
+            dtype=np.float32,
+        ).reshape(len(_SIZES) + len(_PROBLEM), -1)
+        np.log(values[:6], out=values[:6])
+        np.log2(values[9], out=values[9])
+        return values

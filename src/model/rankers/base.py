@@ -1,0 +1,72 @@
+"""The interface of a ranker, and what trainers are given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ...backends.base import Array
+
+BACK_TO_BACK, SPACED = range(2)
+
+
+class Ranker(Protocol):
+    @property
+    def storage(self) -> str:
+        """Its key in LOADERS."""
+
+    @property
+    def arrays(self) -> Mapping[str, Array]:
+        """All that its loader needs."""
+
+    def predict(self, features: Array) -> Array:
+        """From (feature, candidate) to (ensemble member, timing style, candidate)."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Timed candidates, with the rows of one problem side by side."""
+
+    features: Array  # (row, feature)
+    log_estimate: Array
+    log_us: Array  # (row, timing style)
+    rough: Array
+    group: Array  # the problem's number, ascending
+
+    @property
+    def residual(self) -> Array:
+        return self.log_us - self.log_estimate[:, None]
+
+    @property
+    def starts(self) -> Array:
+        return np.flatnonzero(np.diff(self.group, prepend=-1))
+
+    @property
+    def excess(self) -> Array:
+        """The log of each time over its problem's best."""
+        best = np.minimum.reduceat(self.log_us, self.starts)
+        return self.log_us - np.repeat(best, np.diff(self.starts, append=len(self.group)), axis=0)
+
+    @property
+    def weight(self) -> Array:
+        """Errors matter among the fastest kernels. The slow ones need only stay known as slow."""
+        return (0.12 + np.exp(-self.excess.min(axis=1) / 0.15)) * np.where(self.rough, 0.4, 1.0)
+
+    def take(self, rows: Array) -> "Examples":
+        return Examples(*(values[rows] for values in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train. Each trainer reads the fields that apply to it."""
+
+    ranker: str = "xgb"
+    loss: str = "mse"
+    feature_set: str = "full"
+    seed: int = 0
+    hidden: tuple[int, ...] = (128, 96, 64)
+    epochs: int = 60
+    members: int = 1
+    max_depth: int = 8
+    trees: int = 600

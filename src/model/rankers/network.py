@@ -1,0 +1,60 @@
+"""An ensemble of ReLU networks in NumPy. With no hidden layer it is a linear model."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...backends.base import Array
+from .base import Examples, Ranker, Recipe
+
+Layer = tuple[Array, Array]
+"""Weights as (member, output, input), and biases as (member, output, 1)."""
+
+
+class Network:
+    storage = "network"
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.arrays = dict(arrays)
+        self.mean, self.scale = arrays["mean"], arrays["scale"]
+        self.layers = [(arrays[f"weight{i}"], arrays[f"bias{i}"]) for i in range(len(arrays) // 2 - 1)]
+        # Standardising the inputs is linear, so it folds into the first layer.
+        weight, bias = self.layers[0][0] / self.scale, self.layers[0][1]
+        self._folded = [(weight, bias - weight @ self.mean[:, None]), *self.layers[1:]]
+
+    @staticmethod
+    def of(mean: Array, scale: Array, layers: Sequence[Layer]) -> "Network":
+        arrays = {"mean": mean, "scale": scale}
+        for index, (weight, bias) in enumerate(layers):
+            arrays |= {f"weight{index}": weight, f"bias{index}": bias}
+        return Network({name: np.ascontiguousarray(values, np.float32) for name, values in arrays.items()})
+
+    def predict(self, features: Array) -> Array:
+        values = features
+        for index, (weight, bias) in enumerate(self._folded):
+            if index:
+                np.maximum(values, 0, out=values)
+            values = weight @ values
+            values += bias
+        return values
+
+
+def standardiser(features: Array) -> tuple[Array, Array]:
+    """Mean and scale. The scale's floor keeps a feature that hardly varied in training from blowing up."""
+    return features.mean(axis=0, dtype=np.float64), np.maximum(features.std(axis=0, dtype=np.float64), 0.1)
+
+
+def solve_ridge(inputs: Array, targets: Array, weights: Array, penalty: float) -> tuple[Array, Array]:
+    """Weighted least squares with an unpenalised intercept: coefficients as (input, target), and intercepts."""
+    input_mean, target_mean = (np.average(values, axis=0, weights=weights) for values in (inputs, targets))
+    centred = inputs - input_mean
+    weighted = centred.T * weights
+    gram = weighted @ centred + penalty * np.eye(inputs.shape[1])
+    coefficients = np.linalg.solve(gram, weighted @ (targets - target_mean))
+    return coefficients, target_mean - input_mean @ coefficients
+
+
+def fit_ridge(examples: Examples, _recipe: Recipe, _initial: Ranker | None) -> Network:
+    mean, scale = standardiser(examples.features)
+    weight, bias = solve_ridge((examples.features - mean) / scale, examples.residual, examples.weight, 1.0)
+    return Network.of(mean, scale, [(weight.T[None], bias[None, :, None])])
