@@ -39,8 +39,12 @@ def split_commas(values: list[str] | str | None) -> list[str]:
     return [part.strip() for part in joined.split(",") if part.strip()]
 
 
-def print_table(table: "pd.DataFrame", empty: str = "nothing to show") -> None:
-    print(table.to_string(index=False, na_rep="-", float_format="{:.3f}".format) if len(table) else empty)
+def print_table(table: "pd.DataFrame", empty: str = "nothing to show", decimals: int = 3) -> None:
+    print(
+        table.to_string(index=False, na_rep="-", float_format=lambda value: f"{value:.{decimals}f}")
+        if len(table)
+        else empty
+    )
 
 
 @contextmanager

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow.parquet as pq
 
-from ..backends import parse_config
-from ..backends.frames import flatten, gather, read_table, write_table
+from ..backends import BACKENDS, parse_config
+from ..backends.base import Config
+from ..backends.frames import flatten, gather, read_header, read_table, write_table
 from ..baselines import parse_contender
 from ..gemm.errors import GemmpickError, InputError
 from ..gemm.gpu import H100_SXM
 from .console import DEFAULT_REGISTRY
-from .records import OK, SWEEP
+from .records import OK, SWEEP, UNSUPPORTED
 from .registry import Registry
 
 DATASETS = Path(__file__).resolve().parents[2] / "datasets"
@@ -22,15 +22,13 @@ REFERENCE_TIMINGS = DATASETS / "reference/h100_bf16_tn_timings.parquet"
 REFERENCE_SUITE = DATASETS / "reference/h100_bf16_tn_baselines.csv"
 HELD_OUT_SUITE = DATASETS / "suites/held_out.csv"
 TRAINING_DATA = DATASETS / "train"
-EVALUATION_DATA = DATASETS / "eval"
-COUNTERS = DATASETS / "counters"
 
 Sizes = tuple[int, int, int]
 
 
 def default_sources() -> list[Path]:
     registry = Path(os.environ.get("GEMMPICK_DB", DEFAULT_REGISTRY))
-    return [path for path in (registry, TRAINING_DATA, EVALUATION_DATA) if path.exists()] or [registry]
+    return [path for path in (registry, DATASETS) if path.exists()] or [registry]
 
 
 def registries_in(sources: Sequence[Path]) -> list[Path]:
@@ -56,10 +54,16 @@ def export_table(table: pd.DataFrame, path: Path, kind: str = "measurements") ->
 
 def read_timings(path: Path) -> pd.DataFrame:
     """One file of measurements, or of the reference timings, which have fewer columns."""
-    if path.suffix != ".parquet" or "source" not in pq.read_schema(path).names:
+    if path.suffix != ".parquet" or read_header(path):
         return read_measurements([path])
     flat = pd.read_parquet(path)
-    config_columns = flat.columns.drop(["source", "m", "n", "k", "smem_bytes", "us", "launches"])
+    if not {"m", "n", "k", "us", "launches"} <= set(flat):
+        raise GemmpickError(
+            f"{path} is not a table of timings: it needs the columns m, n, k, us and launches"
+        )
+    config_columns = flat.columns.drop(
+        ["source", "m", "n", "k", "smem_bytes", "us", "launches"], errors="ignore"
+    )
     table = gather(flat, list(config_columns), parse_config)
     return table.assign(gpu=H100_SXM.name, protocol=SWEEP.version, status=OK, spaced_us=float("nan"))
 
@@ -72,13 +76,33 @@ def read_measurements(
     table = _read(
         sources, "measurements", sizes, filters, lambda registry: registry.measurements(tags, sizes)
     )
+    if missing := set(tags) - set(table["tag"]) - _planned_tags(sources):
+        raise GemmpickError(
+            f"no plan is called {', '.join(sorted(missing))} in {', '.join(map(str, sources))}"
+        )
     return table.drop_duplicates(["problem", "config", "gpu", "protocol"], ignore_index=True)
 
 
+def _planned_tags(sources: Sequence[Path]) -> set[str]:
+    tags = set()
+    for path in registries_in(sources):
+        with Registry(path) as registry:
+            tags.update(registry.tags())
+    return tags
+
+
+def sound_kernels(sources: Sequence[Path]) -> list[Config]:
+    """Our kernels that have been timed, and have never failed to build, crashed, hung or been wrong."""
+    table = read_measurements(sources)
+    faulty = {
+        config.kernel for config in table.loc[~table["status"].isin([OK, UNSUPPORTED]), "config"].unique()
+    }
+    kernels = dict.fromkeys(config.kernel for config in table.loc[table["status"] == OK, "config"].unique())
+    return [kernel for kernel in kernels if kernel.backend in BACKENDS and kernel not in faulty]
+
+
 def read_counters(sources: Sequence[Path], sizes: Sizes | None = None) -> pd.DataFrame:
-    # The shipped counters lie beside the shipped measurements.
-    places = dict.fromkeys(COUNTERS if source.parent == DATASETS else source for source in sources)
-    return _read(list(places), "counters", sizes, [], lambda registry: registry.counters(sizes))
+    return _read(sources, "counters", sizes, [], lambda registry: registry.counters(sizes))
 
 
 def _read(
@@ -97,8 +121,11 @@ def _read(
             with Registry(source) as registry:
                 parts.append(from_registry(registry))
         else:
-            paths = sorted(source.glob("*.parquet")) if source.is_dir() else [source]
+            inside = (
+                path for path in sorted(source.rglob("*.parquet")) if read_header(path).get("kind") == kind
+            )
+            paths = inside if source.is_dir() else [source]
             parts += [read_table(path, kind, parse_contender, filters or None)[0] for path in paths]
     if not parts:
-        raise GemmpickError(f"there are no Parquet files in {', '.join(map(str, sources))}")
+        raise GemmpickError(f"there are no {kind} in {', '.join(map(str, sources))}")
     return pd.concat([part for part in parts if len(part)] or parts[:1], ignore_index=True)

@@ -15,7 +15,7 @@ from ..baselines import parse_contender
 from ..gemm.errors import GemmpickError
 from ..gemm.problem import PROBLEM_FIELDS, Problem
 from .database import Database
-from .records import OK, PROTOCOLS, SWEEP, Outcome, TimingProtocol
+from .records import OK, PROTOCOLS, SWEEP, Device, Outcome, TimingProtocol
 from .schema import (
     PROVENANCE_FIELDS,
     builds,
@@ -99,26 +99,21 @@ class Registry:
                     tasks.append(Task(tag, PROTOCOLS[protocol], problem, tuple(items)))
         return tasks
 
-    def record(
-        self,
-        task: Task,
-        results: Sequence[Result],
-        anchor_us: float | None,
-        gpu: str,
-        device_name: str,
-        driver: str,
-    ) -> None:
+    def record(self, task: Task, results: Sequence[Result], anchor_us: float | None, device: Device) -> None:
         """Stores one job's results together. A key that already has a result keeps it."""
         with self._database.writing() as connection:
             shared = {
                 "problem_id": _intern(connection, problems, _problem_row(task.problem)),
                 "plan_id": connection.scalar(select(plans.c.id).where(plans.c.tag == task.tag)),
                 "protocol": task.protocol.version,
-                "gpu": gpu,
+                "gpu": device.gpu,
                 "anchor_us": anchor_us,
             }
             config_ids = _config_ids(connection, {result.config for result in results})
-            origins = [(device_name, driver, result.toolchain, result.source_hash) for result in results]
+            origins = [
+                (device.device_name, device.driver, result.toolchain, result.source_hash)
+                for result in results
+            ]
             provenance_ids = {
                 origin: _intern(connection, provenances, dict(zip(PROVENANCE_FIELDS, origin, strict=True)))
                 for origin in set(origins)

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from threading import Event, Lock, Timer
 
@@ -14,7 +15,7 @@ from ..backends.cache import Build, BuildCache
 from ..baselines.cublaslt import DEFAULT_CUBLAS
 from .backlog import Backlog
 from .compiling import Built, Unit, build_rows, compile_units, look_up, units_of
-from .records import BUILD_FAILED, CRASH, HANG, SKIPPED, Contender, Job, Outcome, Runner
+from .records import BUILD_FAILED, CRASH, HANG, SKIPPED, Contender, Device, Job, Outcome, Runner
 from .registry import Registry, Result, Task
 from .worker import HANG_AFTER_S, JobError, Worker
 
@@ -35,7 +36,7 @@ class Tally:
     built: int = 0
     build_failures: int = 0
     statuses: Counter[str] = field(default_factory=Counter)
-    measuring_s: float = 0.0  # summed over workers, from handing a job out to storing its results
+    measuring_s: float = 0.0  # summed over workers, with each job's set-up and any wait for the registry
     left: int = 0
     problem_errors: list[str] = field(default_factory=list)
     timed_out: bool = False
@@ -151,29 +152,30 @@ class _Sweep:
 
     def _measure_all(self, runner: Runner) -> None:
         worker = Worker(runner, self._settings.hang_after_s)
-        try:
+        # One job's results are stored while the GPU runs the next.
+        with ThreadPoolExecutor(1) as recorder, closing(worker):
+            stored = recorder.submit(lambda: None)
             while task := self._backlog.take():
                 worker.start()
                 started = time.monotonic()
                 try:
-                    statuses = self._measure(worker, task)
+                    outcomes = self._measure(worker, task)
                 except JobError as error:
                     self._tally.problem_errors.append(f"{task.problem}: {error}")
                     continue
-                with self._lock:
-                    self._tally.statuses.update(statuses)
-                    self._tally.left -= len(task.configs)
-                    self._tally.measuring_s += time.monotonic() - started
-                self._advance("eval", len(task.configs), self._total)
-        finally:
-            worker.stop()
+                stored.result()
+                stored = recorder.submit(
+                    self._record, task, outcomes, runner.device, time.monotonic() - started
+                )
+            stored.result()
 
-    def _measure(self, worker: Worker, task: Task) -> list[str]:
+    def _measure(self, worker: Worker, task: Task) -> dict[Config, tuple[Outcome, Built]]:
         units = dict(zip((DEFAULT_CUBLAS, *task.configs), units_of(task), strict=True))
+        built = {config: self._backlog.built[unit] for config, unit in units.items()}
         outcomes: dict[Config, Outcome] = {}
         contenders = []
         for config, unit in units.items():
-            build = self._backlog.built[unit].build
+            build = built[config].build
             if build.error:
                 outcomes[config] = Outcome(BUILD_FAILED, error=build.error)
             elif self._backlog.is_quarantined(unit):
@@ -185,12 +187,17 @@ class _Sweep:
             outcomes[contender.config] = outcome
             if outcome.status in (CRASH, HANG):
                 self._backlog.note_crash(units[contender.config])
-        built = {config: self._backlog.built[unit] for config, unit in units.items()}
+        return {config: (outcome, built[config]) for config, outcome in outcomes.items()}
+
+    def _record(
+        self, task: Task, outcomes: dict[Config, tuple[Outcome, Built]], device: Device, seconds: float
+    ) -> None:
         results = [
-            Result(c, outcome, built[c].toolchain, built[c].source_hash) for c, outcome in outcomes.items()
+            Result(c, outcome, built.toolchain, built.source_hash) for c, (outcome, built) in outcomes.items()
         ]
-        device = worker.runner.device
-        self._registry.record(
-            task, results, outcomes[DEFAULT_CUBLAS].us, device.gpu, device.device_name, device.driver
-        )
-        return [outcomes[config].status for config in task.configs]
+        self._registry.record(task, results, outcomes[DEFAULT_CUBLAS][0].us, device)
+        with self._lock:
+            self._tally.statuses.update(outcomes[config][0].status for config in task.configs)
+            self._tally.left -= len(task.configs)
+            self._tally.measuring_s += seconds
+        self._advance("eval", len(task.configs), self._total)

@@ -36,9 +36,16 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kPoison = 0xff;  // a NaN in every floating-point type
 
-cudaStream_t stream;
-cudaEvent_t events[4];
-int* flags;  // in host memory: a wrong result, and a sink that keeps loads alive
+using Events = cudaEvent_t[4];  // a start and an end for each style
+
+struct Graph {
+  cudaGraphExec_t executable = nullptr;
+  const Events* events = nullptr;
+};
+
+cudaStream_t stream, capture_stream;
+Events event_sets[2];  // one graph is captured while the other's events are in use
+int* flags;            // in host memory: a wrong result, and a sink that keeps loads alive
 int sm_count;
 
 __global__ void evict_l2(const uint4* cold, size_t count, int* sink) {
@@ -83,42 +90,41 @@ int bind_slot(const Bench& bench, const Contender& contender, int input, int out
 }
 
 // Style 0 is back to back and style 1 is spaced. The eviction also hides the graph's own launch.
-int enqueue(const Bench& bench, const Contender& contender, int launches, int styles) {
+int enqueue(const Bench& bench, const Contender& contender, int launches, int styles, const Events& events) {
   GemmpickBinding binding;
   for (int style = 0; style < styles; ++style) {
-    evict_l2<<<8 * sm_count, kThreads, 0, stream>>>(static_cast<const uint4*>(bench.cold),
-                                                    bench.cold_bytes / sizeof(uint4), flags + 1);
-    TRY(cudaEventRecordWithFlags(events[2 * style], stream, cudaEventRecordExternal));
+    evict_l2<<<8 * sm_count, kThreads, 0, capture_stream>>>(static_cast<const uint4*>(bench.cold),
+                                                            bench.cold_bytes / sizeof(uint4), flags + 1);
+    TRY(cudaEventRecordWithFlags(events[2 * style], capture_stream, cudaEventRecordExternal));
     for (int i = 0; i < launches; ++i) {
-      if (style == 1) spacer<<<sm_count, 128, 0, stream>>>(flags + 1);
+      if (style == 1) spacer<<<sm_count, 128, 0, capture_stream>>>(flags + 1);
       TRY(bind_slot(bench, contender, i, style * launches + i, &binding));
-      TRY(contender.kernel->launch(&binding, stream));
+      TRY(contender.kernel->launch(&binding, capture_stream));
     }
-    TRY(cudaEventRecordWithFlags(events[2 * style + 1], stream, cudaEventRecordExternal));
+    TRY(cudaEventRecordWithFlags(events[2 * style + 1], capture_stream, cudaEventRecordExternal));
   }
   return GEMMPICK_OK;
 }
 
 // Returns the contender's status. A refusal leaves the device usable.
-int capture(const Bench& bench, const Contender& contender, int launches, int styles,
-            cudaGraphExec_t* executable) {
+int capture(const Bench& bench, const Contender& contender, int launches, int styles, Graph& made) {
   // A first bind may create handles or load modules, which a capture forbids.
   GemmpickBinding binding;
   int status = bind_slot(bench, contender, 0, 0, &binding);
   cudaGraph_t graph = nullptr;
-  if (!status) status = cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+  if (!status) status = cudaStreamBeginCapture(capture_stream, cudaStreamCaptureModeRelaxed);
   if (!status) {
-    status = enqueue(bench, contender, launches, styles);
-    const int ended = cudaStreamEndCapture(stream, &graph);
+    status = enqueue(bench, contender, launches, styles, *made.events);
+    const int ended = cudaStreamEndCapture(capture_stream, &graph);
     if (!status) status = ended;
   }
-  if (!status) status = cudaGraphInstantiate(executable, graph);
+  if (!status) status = cudaGraphInstantiate(&made.executable, graph);
   if (graph) cudaGraphDestroy(graph);
   cudaGetLastError();
   return status;
 }
 
-int replay(const Bench& bench, cudaGraphExec_t graph, int checked_slots) {
+int start_replay(const Bench& bench, cudaGraphExec_t graph, int checked_slots) {
   flags[0] = 0;
   if (checked_slots) TRY(cudaMemsetAsync(bench.call.d, kPoison, checked_slots * bench.d_slot_bytes, stream));
   TRY(cudaGraphLaunch(graph, stream));
@@ -126,7 +132,7 @@ int replay(const Bench& bench, cudaGraphExec_t graph, int checked_slots) {
     const unsigned blocks = min(size_t(8 * sm_count), bench.d_slot_bytes / (8 * kThreads) + 1);
     compare<<<dim3(blocks, checked_slots), kThreads, 0, stream>>>(bench, flags);
   }
-  return cudaStreamSynchronize(stream);
+  return cudaGetLastError();
 }
 
 }  // namespace
@@ -135,34 +141,48 @@ EXPORT int timer_start(int device) {
   TRY(cudaSetDevice(device));
   TRY(cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device));
   TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  for (cudaEvent_t& event : events) TRY(cudaEventCreate(&event));
+  TRY(cudaStreamCreateWithFlags(&capture_stream, cudaStreamNonBlocking));
+  for (Events& events : event_sets)
+    for (cudaEvent_t& event : events) TRY(cudaEventCreate(&event));
   return cudaMallocHost(&flags, 2 * sizeof(int));
 }
 
-// Replays one graph per contender in the given order, and writes the time of one launch to
-// us[step * styles + style]. Each contender's first replay is checked in every slot. A contender that
-// fails gets a status and is passed over. A non-zero return is a CUDA error that has ruined the context.
-EXPORT int timer_run(const Bench* bench, Contender* contenders, int count, const int32_t* order, int steps,
-                     int launches, int styles, float* us) {
-  std::vector<cudaGraphExec_t> graphs(count, nullptr);
-  for (int step = 0; step < steps; ++step) {
-    const int index = order[step];
-    Contender& contender = contenders[index];
-    bench->progress[0] = index;
+// Replays one graph per contender, for `rounds` rounds of `round_steps` in the given order, and writes the
+// time of one launch to us[step * styles + style]. The first round is checked in every slot. A contender
+// that fails gets a status and is passed over. A non-zero return is an error that has ruined the context.
+EXPORT int timer_run(const Bench* bench, Contender* contenders, int count, const int32_t* order, int rounds,
+                     int round_steps, int launches, int styles, float* us) {
+  std::vector<Graph> graphs(count);
+  const auto prepare = [&](int step) {
+    Contender& contender = contenders[order[step]];
+    Graph& graph = graphs[order[step]];
+    bench->progress[0] = order[step];
+    if (contender.status || graph.executable) return;
+    graph.events = &event_sets[step % 2];
+    contender.status = capture(*bench, contender, launches, styles, graph);
+  };
+  for (int step = 0; step < rounds * round_steps; ++step) {
     bench->progress[1] = bench->progress[1] + 1;
-    const bool first = !graphs[index];
-    if (!contender.status && first)
-      contender.status = capture(*bench, contender, launches, styles, &graphs[index]);
+    prepare(step);
+    Contender& contender = contenders[order[step]];
+    const Graph& graph = graphs[order[step]];
     if (contender.status) continue;
-    TRY(replay(*bench, graphs[index], first ? launches * styles : 0));
+    TRY(start_replay(*bench, graph.executable, step < round_steps ? launches * styles : 0));
+    // Making a long graph takes as long as running one, so the next is made meanwhile. Single launches
+    // are a kernel's first, and go one at a time so that a crash or a hang has only one suspect.
+    if (launches > 1 && step + 1 < round_steps) {
+      prepare(step + 1);
+      bench->progress[0] = order[step];
+    }
+    TRY(cudaStreamSynchronize(stream));
     if (flags[0]) contender.status = kWrongResult;
     for (int style = 0; style < styles; ++style) {
       float ms;
-      TRY(cudaEventElapsedTime(&ms, events[2 * style], events[2 * style + 1]));
+      TRY(cudaEventElapsedTime(&ms, (*graph.events)[2 * style], (*graph.events)[2 * style + 1]));
       us[step * styles + style] = 1000 * ms / launches;
     }
   }
-  for (cudaGraphExec_t graph : graphs)
-    if (graph) TRY(cudaGraphExecDestroy(graph));
+  for (const Graph& graph : graphs)
+    if (graph.executable) TRY(cudaGraphExecDestroy(graph.executable));
   return 0;
 }

@@ -19,6 +19,7 @@ from .operands import make_operands
 from .records import CURRENT, NO_CONTENDER, OK, UNSUPPORTED, WRONG, Device, Job, Outcome, launches_per_graph
 
 _WRONG_RESULT = -9
+_ROUGH_OVERHEAD_US = 2.0  # two events around a single launch take at least this long
 # A few roundings of the output type, of the value itself and of a partial sum (a split K may round those).
 _TOLERANCES = {"bf16": 0.01, "fp16": 0.002}
 
@@ -86,7 +87,10 @@ class GpuRunner:
 
         rough_us = self._rounds(bench, contenders, np.arange(len(contenders)), 1, launches=1, styles=1)[:, 0]
         passed = np.array([slot.status == 0 for slot in contenders])
-        close = passed & (rough_us <= job.protocol.rough_factor * rough_us[passed].min(initial=np.inf))
+        kernel_us = rough_us - _ROUGH_OVERHEAD_US
+        close = passed & (
+            kernel_us <= job.protocol.rough_factor * max(kernel_us[passed].min(initial=np.inf), 1)
+        )
         close[0] = passed[0]  # the anchor is always timed in full
         us = self._rounds(bench, contenders, np.flatnonzero(close), job.protocol.rounds, launches, styles=2)
         progress[CURRENT] = NO_CONTENDER
@@ -105,7 +109,7 @@ class GpuRunner:
         """The median time of each contender and style, over rounds that are each in a new order."""
         order = np.array([self._random.permutation(chosen) for _ in range(rounds)], dtype=np.int32)
         us = np.full((*order.shape, styles), np.nan, dtype=np.float32)
-        arrays: Sequence[Any] = (order.ctypes, order.size, launches, styles, us.ctypes)
+        arrays: Sequence[Any] = (order.ctypes, *order.shape, launches, styles, us.ctypes)
         _raise_on(self._timer.timer_run(ctypes.byref(bench), contenders, len(contenders), *arrays))
         by_contender = np.full((rounds, len(contenders), styles), np.nan)
         by_contender[np.arange(rounds)[:, None], order] = us

@@ -63,10 +63,10 @@ class Worker:
         try:
             self._receive()
         except _Lost as lost:
-            self.stop()
+            self.close()
             raise GemmpickError(f"the worker did not start: {lost.outcome.error}") from None
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._process:
             self._process.kill()
             self._process.join()
@@ -84,7 +84,7 @@ class Worker:
             try:
                 outcomes |= zip(remaining, self._receive(), strict=True)
             except _Lost as lost:
-                self.stop()
+                self.close()
                 if self._progress[CURRENT] == NO_CONTENDER:
                     raise JobError(lost.outcome.error) from None
                 outcomes[remaining[self._progress[CURRENT]]] = lost.outcome

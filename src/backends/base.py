@@ -99,6 +99,7 @@ class Builder:
 class Backend(Builder):
     """A family of kernels that the selector can search."""
 
+    config_type: type
     to_columns: Callable[[Sequence[Any]], Columns]
     from_columns: Callable[[Columns], Sequence[Config]]
     # Every valid kernel with default launch arguments, and every way to launch the given ones.

@@ -65,16 +65,20 @@ def write_table(table: pd.DataFrame, path: Path, kind: str, **facts: Any) -> Non
     draft.replace(path)
 
 
+def read_header(path: Path) -> dict[str, Any]:
+    """Empty for a Parquet file that gemmpick did not write."""
+    try:
+        return dict(json.loads((pq.read_schema(path).metadata or {}).get(b"gemmpick", "{}")))
+    except pa.ArrowInvalid as error:
+        raise GemmpickError(f"{path} is not readable as Parquet: {error}") from error
+
+
 def read_table(
     path: Path, kind: str, parse: Callable[[Mapping[str, Any]], Config], filters: Any = None
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
-    try:
-        header = json.loads((pq.read_schema(path).metadata or {}).get(b"gemmpick", "{}"))
-        if header.get("kind") != kind:
-            raise GemmpickError(f"{path} is not a gemmpick table of {kind}")
-        if header["format_version"] > FORMAT_VERSION:
-            raise GemmpickError(f"{path} has format version {header['format_version']}: upgrade gemmpick")
-        flat = pd.read_parquet(path, filters=filters)
-    except pa.ArrowInvalid as error:
-        raise GemmpickError(f"{path} is not readable as Parquet: {error}") from error
-    return gather(flat, header["config_columns"], parse), header
+    header = read_header(path)
+    if header.get("kind") != kind:
+        raise GemmpickError(f"{path} is not a gemmpick table of {kind}")
+    if header["format_version"] > FORMAT_VERSION:
+        raise GemmpickError(f"{path} has format version {header['format_version']}: upgrade gemmpick")
+    return gather(pd.read_parquet(path, filters=filters), header["config_columns"], parse), header

@@ -9,6 +9,12 @@ from ..backends.base import Config, take
 from ..gemm.problem import Family
 
 
+def all_kernels(family: Family) -> list[Config]:
+    return [
+        kernel for backend in BACKENDS.values() for kernel in backend.from_columns(backend.kernels(family))
+    ]
+
+
 def promising_kernels(family: Family) -> list[Config]:
     """What each back end expects to do well, from its hardware's rules of thumb."""
     kernels: list[Config] = []
@@ -35,7 +41,9 @@ def random_kernels(family: Family, count: int, random: np.random.Generator, stra
             )
             _, stratum, sizes = np.unique(strata, return_inverse=True, return_counts=True)
             weights /= sizes[stratum]
-        rows = random.choice(len(h), count // len(BACKENDS), replace=False, p=weights / weights.sum())
+        rows = random.choice(
+            len(h), min(count // len(BACKENDS), len(h)), replace=False, p=weights / weights.sum()
+        )
         kernels += backend.from_columns(take(space, rows))
     return kernels
 

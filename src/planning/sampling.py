@@ -1,6 +1,6 @@
 """Chooses a problem's contenders from a pool: the likely winners, and a stratified sample of the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ..gemm.gpu import Gpu
 from ..gemm.problem import Family, Problem
 from ..model.candidates import Candidates
 from ..model.estimates import Estimator
+from ..model.features import Extractor
 from .pools import with_launches
 
 # The rest are drawn evenly from these ranges of predicted time over the best.
@@ -24,6 +25,11 @@ class Pool:
         self.estimator = Estimator(self.hardware, gpu, family)
         places: dict[Config, int] = {}
         self.kernel_of = np.array([places.setdefault(c.kernel, len(places)) for c in self.candidates.configs])
+        self.kernels = list(places)
+
+    def extractor_for(self, problem: Problem) -> tuple[Array, Extractor]:
+        rows = self.distinct_rows(problem)
+        return rows, Extractor(self.hardware.take(rows), self.estimator.gpu, problem.family)
 
     def distinct_rows(self, problem: Problem) -> Array:
         """The launches that can run the problem, less those whose order of tiles cannot matter for it."""
@@ -35,6 +41,16 @@ class Pool:
         if (unfit := self.candidates.unfit(problem)) is not None:
             useful[unfit] = False
         return np.flatnonzero(useful)
+
+    def one_launch_each(self, problem: Problem) -> list[Config]:
+        """Every kernel, launched early and in the default order unless the estimate clearly favours another."""
+        h, rows = self.hardware, self.distinct_rows(problem)
+        log_us = np.log(self.estimator.of_sizes(problem.m, problem.n, problem.k).us)
+        order = rows[
+            np.argsort((log_us + 0.02 * (h.raster != 0) - 0.001 * h.early_launch)[rows], kind="stable")
+        ]
+        first = np.unique(self.kernel_of[order], return_index=True)[1]
+        return [self.candidates.configs[row] for row in order[first]]
 
     def sample(
         self, rows: Array, log_us: Array, count: int, top_share: float, random: np.random.Generator
@@ -57,15 +73,6 @@ class Pool:
             random.choice(len(rows), wanted, replace=False, p=weights / weights.sum()) if wanted else top[:0]
         )
         return [self.candidates.configs[row] for row in rows[np.concatenate([top, rest])]]
-
-
-def by_family(
-    problems: Sequence[Problem], plan_family: Callable[[list[Problem], Family], dict[Problem, list[Config]]]
-) -> dict[Problem, list[Config]]:
-    plan: dict[Problem, list[Config]] = {}
-    for family in dict.fromkeys(problem.family for problem in problems):
-        plan |= plan_family([problem for problem in problems if problem.family == family], family)
-    return plan
 
 
 def static_plan(

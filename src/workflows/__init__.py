@@ -1,0 +1,1 @@
+"""Users' jobs that span the stages."""

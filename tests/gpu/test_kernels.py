@@ -43,7 +43,7 @@ def job(problem, *configs):
 def worker():
     worker = Worker(make_runners(BuildCache(), 1)[0])
     yield worker
-    worker.stop()
+    worker.close()
 
 
 @pytest.mark.parametrize("sizes", [(1, 8, 8), (65, 136, 24), (131, 1048, 1032), (2049, 2056, 520)])

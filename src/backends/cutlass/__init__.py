@@ -7,6 +7,7 @@ CUTLASS = Backend(
     parse=config.parse,
     source=source.translation_unit,
     batch_order=source.batch_order,
+    config_type=config.CutlassConfig,
     to_columns=config.to_columns,
     from_columns=config.from_columns,
     kernels=space.kernels,

@@ -36,7 +36,9 @@ def _loss(torch: Any, kind: str, predicted: Any, log_us: Any, weight: Any) -> An
     functional = torch.nn.functional
 
     def huber(error: Any) -> Any:
-        return (weight * functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=_NOISE)).mean()
+        return (
+            weight * functional.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=_NOISE)
+        ).mean()
 
     error = predicted - log_us
     if kind == "mse":
@@ -52,11 +54,15 @@ def _loss(torch: Any, kind: str, predicted: Any, log_us: Any, weight: Any) -> An
         discount = 1 / torch.log2(predicted.detach().argsort(-1).argsort(-1) + 2.0)
         pair_weight = 20 * (gaps(gain) * gaps(discount)).abs()
     chance_slower = torch.sigmoid(gaps(log_us) / _NOISE)
-    pairs = functional.binary_cross_entropy_with_logits(gaps(predicted) / _NOISE, chance_slower, reduction="none")
+    pairs = functional.binary_cross_entropy_with_logits(
+        gaps(predicted) / _NOISE, chance_slower, reduction="none"
+    )
     return 4 * _NOISE * (pair_weight * pairs).mean() + _LEVEL_WEIGHT * huber(error)
 
 
-def _fit_member(examples: Examples, inputs: Array, recipe: Recipe, seed: int, start: list[Layer]) -> list[Layer]:
+def _fit_member(
+    examples: Examples, inputs: Array, recipe: Recipe, seed: int, start: list[Layer]
+) -> list[Layer]:
     torch = import_extra("torch", "torch")
     torch.manual_seed(seed)
     random = np.random.default_rng(seed)
@@ -68,7 +74,12 @@ def _fit_member(examples: Examples, inputs: Array, recipe: Recipe, seed: int, st
 
     x, estimate, log_us, weights = (
         torch.tensor(values, dtype=torch.float32)
-        for values in (inputs, examples.log_estimate, examples.log_us, examples.weight / examples.weight.mean())
+        for values in (
+            inputs,
+            examples.log_estimate,
+            examples.log_us,
+            examples.weight / examples.weight.mean(),
+        )
     )
     optimiser = torch.optim.AdamW(network.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
     steps = recipe.epochs * len(list(_lists(examples, random)))
@@ -92,6 +103,11 @@ def fit_mlp(examples: Examples, recipe: Recipe, initial: Ranker | None) -> Netwo
         mean, scale = standardiser(examples.features)
         starts = [[]] * recipe.members
     inputs = ((examples.features - mean) / scale).astype(np.float32)
-    members = [_fit_member(examples, inputs, recipe, 1000 * recipe.seed + i, start) for i, start in enumerate(starts)]
-    layers = [(np.stack([w for w, _ in layer]), np.stack([b for _, b in layer])) for layer in zip(*members, strict=True)]
+    members = [
+        _fit_member(examples, inputs, recipe, 1000 * recipe.seed + i, start) for i, start in enumerate(starts)
+    ]
+    layers = [
+        (np.stack([w for w, _ in layer]), np.stack([b for _, b in layer]))
+        for layer in zip(*members, strict=True)
+    ]
     return Network.of(mean, scale, layers)

@@ -1,0 +1,74 @@
+"""The Python interface. `model` is a model file, and `db` a registry whose measurements come first."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from .gemm.request import parse_request
+from .model.answers import Ranking, Selection
+from .model.explain import Explanation, explain_pick
+from .model.selector import Selector
+from .model.store import SHIPPED_MODEL, load_model
+
+File = str | PathLike[str] | None
+_REMEMBERED_PICKS = 4096
+
+
+@lru_cache(maxsize=8)
+def load_selector(model: File = None, db: File = None) -> Selector:
+    """Each model file is read once in a process."""
+    loaded = load_model(Path(model) if model else SHIPPED_MODEL)
+    if db is None:
+        return Selector(loaded)
+    from .autotuner.look_up import MeasuredPicks  # needs SQLAlchemy, which a plain pick does not
+
+    return Selector(loaded, MeasuredPicks(Path(db)))
+
+
+def _select(m: int, n: int, k: int, dtype: Any, model: File, db: File, /, **fields: Any) -> Selection:
+    return load_selector(model, db).select(parse_request({"m": m, "n": n, "k": k, "dtype": dtype, **fields}))
+
+
+# Typed, so that True is not taken for the 1 that it equals.
+_remembered = lru_cache(maxsize=_REMEMBERED_PICKS, typed=True)(_select)
+
+
+def select(
+    m: int, n: int, k: int, dtype: Any = "bf16", *, model: File = None, db: File = None, **fields: Any
+) -> Selection:
+    """The fastest kernel for D[m,n] = A[m,k] @ B[k,n]. `fields` are those of POST /select."""
+    if type(fields.get("backends")) is list:
+        fields["backends"] = tuple(fields["backends"])
+    try:
+        hash((m, n, k, dtype, model, *fields.values()))
+    except TypeError:
+        return _select(m, n, k, dtype, model, db, **fields)  # refuses the value by name
+    # A registry may gain measurements at any time, so its picks are not remembered.
+    return (_remembered if db is None else _select)(m, n, k, dtype, model, db, **fields)
+
+
+def rank(
+    m: int,
+    n: int,
+    k: int,
+    candidates: Sequence[Any],
+    dtype: Any = "bf16",
+    *,
+    model: File = None,
+    db: File = None,
+    **fields: Any,
+) -> Ranking:
+    """Orders configurations, given as dicts or as a pick's `config`, by their back-to-back time."""
+    request = parse_request({"m": m, "n": n, "k": k, "dtype": dtype, **fields})
+    return load_selector(model, db).rank(request, candidates)
+
+
+def explain(
+    m: int, n: int, k: int, dtype: Any = "bf16", *, model: File = None, db: File = None, **fields: Any
+) -> Explanation:
+    """Why `select` picks what it does, in hardware terms and beside the runner-up."""
+    return explain_pick(
+        load_selector(model, db), parse_request({"m": m, "n": n, "k": k, "dtype": dtype, **fields})
+    )

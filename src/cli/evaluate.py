@@ -1,0 +1,143 @@
+"""eval shapes, propose, run and report."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..autotuner import scheduler
+from ..autotuner.console import make_app, progress_bars
+from ..gemm.gpu import GPUS
+from ..model.store import SHIPPED_MODEL, load_model
+from .plan import Seed
+
+if TYPE_CHECKING:
+    from ..autotuner.sweep import Tally
+
+app = make_app("Compare the model with the baselines, on problems that it has not seen.")
+
+Folder = Annotated[Path, typer.Option("--dir", help="The experiment's folder.")]
+Models = Annotated[
+    list[Path] | None,
+    typer.Option("--model", help="The first is the one under test.", show_default="the shipped model"),
+]
+_FOLDER = Path("runs/eval")
+
+
+@app.command()
+def shapes(
+    out: Annotated[Path, typer.Option(help="The CSV file to write.")] = Path("held_out.csv"),
+    count: Annotated[int, typer.Option(min=1, max=10_000)] = 300,
+    seed: Seed = 2026,
+    model: Models = None,
+) -> None:
+    """Draw problems whose (N, K) pairs are in neither the models' data nor the reference suite."""
+    from ..autotuner.datasets import REFERENCE_SUITE
+    from ..planning.shape_files import pairs_in, write_shapes
+    from ..planning.shapes import held_out_shapes
+
+    seen = {(n, k) for path in model or [SHIPPED_MODEL] for _, n, k in load_model(path).sizes.tolist()}
+    seen |= pairs_in([REFERENCE_SUITE]) if REFERENCE_SUITE.exists() else set()
+    write_shapes(held_out_shapes(count, seed, seen), out)
+    print(f"wrote {count} shapes to {out}")
+
+
+@app.command()
+def propose(
+    shapes: Annotated[
+        Path | None, typer.Option(help="A table of problems.", show_default="the reference suite")
+    ] = None,
+    folder: Folder = _FOLDER,
+    model: Models = None,
+    budget: Annotated[int, typer.Option(min=1, max=8, help="Candidates for each method.")] = 8,
+    dtype: str = "bf16",
+    oracle: Annotated[bool, typer.Option(help="Also time every known kernel, which regret needs.")] = True,
+    nvmmh: Annotated[bool, typer.Option(help="Include nvMatmulHeuristics, from the nvmmh extra.")] = True,
+) -> None:
+    """Record what each method would pick. This needs no GPU."""
+    from ..autotuner.datasets import REFERENCE_SUITE, TRAINING_DATA, sound_kernels
+    from ..eval.experiment import Experiment
+    from ..eval.methods import standard_methods, tabulate, with_oracle
+    from ..planning.shape_files import read_problems
+
+    models = [load_model(path) for path in model or [SHIPPED_MODEL]]
+    problems, gpu = read_problems(shapes or REFERENCE_SUITE, {"dtype": dtype}), GPUS[models[0].gpu]
+    proposals = tabulate(standard_methods(models, problems, budget, nvmmh), problems)
+    if oracle:
+        known = [config.kernel for each in models for config in each.catalogue.configs]
+        proposals = with_oracle(
+            proposals, known + (sound_kernels([TRAINING_DATA]) if TRAINING_DATA.exists() else []), gpu
+        )
+    Experiment(folder).write_proposals(
+        proposals, gpu=gpu.name, budget=budget, models=[each.name for each in models]
+    )
+    kernels = {config.kernel for config in proposals["config"].unique()}
+    print(
+        f"wrote {len(proposals)} proposals of {len(kernels)} kernels on {len(problems)} problems to {folder}"
+    )
+
+
+@app.command()
+def run(
+    folder: Folder = _FOLDER,
+    compile_jobs: Annotated[
+        int, typer.Option(min=0, help="Compilers at once; 0 builds nothing.")
+    ] = scheduler.DEFAULT_JOBS,
+    num_gpus: scheduler.NumGpus = None,
+    time_limit: scheduler.TimeLimit = None,
+    replay: scheduler.Replay = None,
+) -> None:
+    """Build, check and time the proposals. A stopped run resumes where it was."""
+    from ..autotuner.runners import make_runners
+    from ..autotuner.sweep import Settings
+    from ..backends.cache import BuildCache
+    from ..eval.experiment import Experiment
+    from ..eval.stages import run_experiment
+
+    def print_stage(stage: str, tally: "Tally") -> None:
+        print(f"{stage}:", end=" ")
+        scheduler.report(tally)
+
+    cache = BuildCache()
+    runners = make_runners(cache, num_gpus, replay)
+    settings = Settings(0 if replay else compile_jobs, time_limit)
+    with progress_bars() as advance:
+        finished = run_experiment(Experiment(folder), runners, cache, settings, advance, print_stage)
+    print(
+        f"finished: `gemmpick eval report --dir {folder}` shows the results" if finished else "not finished"
+    )
+
+
+@app.command()
+def report(
+    folders: Annotated[
+        list[Path] | None, typer.Option("--dir", help="Experiments.", show_default=str(_FOLDER))
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The HTML file to write.")] = Path("report.html"),
+    plot: Annotated[
+        Path | None, typer.Option(help="Also save the first experiment's main plot here.")
+    ] = None,
+) -> None:
+    """Write the report, and print its main figures."""
+    from ..eval.experiment import Experiment
+    from ..eval.plots import speedup_by_m
+    from ..eval.report import write_report
+    from ..eval.scores import score, summarise
+
+    experiments = [score(Experiment(folder)) for folder in folders or [_FOLDER]]
+    write_report(experiments, out)
+    if plot:
+        speedup_by_m(experiments[0]).savefig(plot, dpi=110)
+    for summary in map(summarise, experiments):
+        subject = summary["methods"][summary["subject"]]
+        print(f"{summary['name']}: {summary['problems']} problems, {subject['right']:.1%} of picks right")
+        for label, row in summary["speedups"].items():
+            print("  {mean:.3f}× ({low:.3f} to {high:.3f})".format(**row["all"]), label)
+        for method, row in summary["methods"].items():
+            if "regret" in row:
+                budgets = " ".join(f"{regret:6.2%}" for regret in row["regret_by_budget"])
+                print(
+                    f"  {method:<12} within 5%: {row['within_5_percent']:6.1%}; regret by budget: {budgets}"
+                )
+        print(f"  median error of predicted_us: {subject['median_time_error']:.2%}")
+    print(f"wrote {out}")

@@ -1,0 +1,91 @@
+"""features and train."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..autotuner.console import print_table, split_commas
+from ..gemm.errors import InputError
+from ..model.rankers.base import Recipe
+from ..model.store import load_model, save_model
+from .plan import Seed
+
+Sources = list[Path] | None
+_DEFAULTS = Recipe()
+
+
+def features(
+    out: Annotated[Path, typer.Option(help="The Parquet file to write.")],
+    db: Annotated[Sources, typer.Option(help="Registries or Parquet.", show_default="datasets/train")] = None,
+    train_tags: Annotated[list[str] | None, typer.Option(help="Only these plans.")] = None,
+    eval_db: Annotated[
+        Path | None, typer.Option(help="Measurements to score on.", show_default="--db")
+    ] = None,
+    eval_tag: Annotated[
+        list[str] | None, typer.Option(help="Plans to score on, and not to train on.")
+    ] = None,
+) -> None:
+    """Turn measurements into a table to train on."""
+    from ..autotuner.datasets import TRAINING_DATA, read_measurements, read_timings
+    from ..model.table import write_features
+    from ..workflows.featurise import feature_table
+
+    sources = db or [TRAINING_DATA]
+    evaluation = None
+    if eval_tag:
+        evaluation = read_measurements([eval_db] if eval_db else sources, split_commas(eval_tag))
+    elif eval_db:
+        evaluation = read_timings(eval_db)
+    training = read_measurements(sources, split_commas(train_tags))
+    table, gpu, left_out = feature_table(training, evaluation)
+    write_features(table, gpu, out)
+    print(f"wrote {len(table)} rows on {table['problem'].nunique()} problems to {out}")
+    if left_out:
+        print(f"left {left_out} rows out of training, since evaluation has their (N, K) pairs")
+
+
+def train(
+    features: Annotated[Path, typer.Option(help="A file from `gemmpick features`.")],
+    out: Annotated[Path, typer.Option(help="The model file to write.")] = Path("model.npz"),
+    ranker: Annotated[str | None, typer.Option(help="xgb, mlp or ridge.", show_default="xgb")] = None,
+    loss: Annotated[
+        str, typer.Option(help="mse; pairwise or ndcg (xgb); ranknet or lambdarank (mlp).")
+    ] = "mse",
+    feature_set: Annotated[str, typer.Option(help="full, or structural: raw parameters alone.")] = "full",
+    val_frac: Annotated[
+        float, typer.Option(min=0, max=0.9, help="The share of (N, K) pairs to validate on.")
+    ] = 0.15,
+    hidden: Annotated[str, typer.Option(help="mlp: widths of layers.")] = ",".join(
+        map(str, _DEFAULTS.hidden)
+    ),
+    epochs: Annotated[int, typer.Option(min=1, help="mlp: passes over the data.")] = _DEFAULTS.epochs,
+    members: Annotated[
+        int, typer.Option(min=1, max=64, help="mlp: networks in the ensemble.")
+    ] = _DEFAULTS.members,
+    max_depth: Annotated[
+        int, typer.Option(min=1, max=20, help="xgb: depth of a tree.")
+    ] = _DEFAULTS.max_depth,
+    trees: Annotated[int, typer.Option(min=1, help="xgb: trees for each timing style.")] = _DEFAULTS.trees,
+    seed: Seed = 0,
+    init_model: Annotated[Path | None, typer.Option(help="Fine-tune this model.")] = None,
+) -> None:
+    """Train a ranker on a CPU, choose its catalogue, and report the quality of its picks."""
+    import pandas as pd
+
+    from ..model import training
+    from ..model.table import read_features
+
+    widths = split_commas(hidden)
+    if not widths or not all(width.isdecimal() and 0 < int(width) <= 4096 for width in widths):
+        raise InputError("--hidden", f"must be widths from 1 to 4096, such as 128,64, not {hidden!r}")
+    initial = load_model(init_model) if init_model else None
+    kind = ranker or (initial.training["recipe"]["ranker"] if initial else training.ranker_for(loss))
+    recipe = Recipe(kind, loss, feature_set, seed, tuple(map(int, widths)), epochs, members, max_depth, trees)
+    training.check_recipe(recipe)
+    model = training.train(*read_features(features), recipe, val_frac, initial)
+    save_model(model, out)
+    print_table(pd.DataFrame(model.training["quality"]).reset_index(names=""), decimals=4)
+    print(
+        f"wrote {model.name}, with {len(model.catalogue.configs)} configurations in its catalogue, to {out}"
+    )

@@ -1,0 +1,97 @@
+"""plan shapes and plan write."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..autotuner.console import DEFAULT_REGISTRY, RegistryOption, make_app, split_commas
+from ..gemm.dtype import parse_dtype
+from ..gemm.errors import InputError
+from ..gemm.gpu import parse_gpu
+from ..gemm.problem import LAYOUTS
+from ..gemm.values import choice
+from ..model.store import SHIPPED_MODEL, load_model
+from .request import ModelOption
+
+app = make_app("Choose what to measure.")
+
+Seed = Annotated[int, typer.Option(min=0)]
+
+
+@app.command()
+def shapes(
+    out: Annotated[Path, typer.Option(help="The CSV file to write.")] = Path("shapes.csv"),
+    count: Annotated[int, typer.Option(min=1, max=100_000)] = 500,
+    seed: Seed = 0,
+    exclude: Annotated[
+        list[Path] | None, typer.Option(help="Tables whose (N, K) pairs to leave out.")
+    ] = None,
+) -> None:
+    """Draw training shapes. A checkout's reference and held-out suites are always left out."""
+    from ..autotuner.datasets import HELD_OUT_SUITE, REFERENCE_SUITE
+    from ..planning.shape_files import pairs_in, write_shapes
+    from ..planning.shapes import training_shapes
+
+    suites = [path for path in (REFERENCE_SUITE, HELD_OUT_SUITE) if path.exists()]
+    write_shapes(training_shapes(count, seed, pairs_in([*suites, *(exclude or ())])), out)
+    print(f"wrote {count} shapes to {out}")
+
+
+@app.command()
+def write(
+    tag: Annotated[str, typer.Option(help="The plan's name. Writing to a tag again adds to it.")],
+    shapes: Annotated[Path, typer.Option(help="A table with the columns M, N and K.")],
+    dtype: Annotated[list[str] | None, typer.Option(help="bf16, fp16 or both.", show_default="bf16")] = None,
+    layouts: Annotated[list[str] | None, typer.Option(help="Any of TN,TT,NN,NT.", show_default="TN")] = None,
+    exhaustive: Annotated[
+        bool, typer.Option("--exhaustive", help="The whole pool on every problem.")
+    ] = False,
+    strategy: Annotated[
+        str, typer.Option(help="static (by the estimate) or active (by the model).")
+    ] = "static",
+    pool: Annotated[str, typer.Option(help="promising, catalogue, measured or full.")] = "promising",
+    per_problem: Annotated[int, typer.Option(min=1, help="Candidates to sample for each problem.")] = 100,
+    random_kernels: Annotated[int, typer.Option(min=0, help="Add this many from the whole space.")] = 0,
+    new_kernels: Annotated[
+        int, typer.Option(min=0, help="Active: add this many that the model proposes.")
+    ] = 50,
+    max_problems: Annotated[
+        int | None, typer.Option(min=1, help="Active: keep the most useful problems.")
+    ] = None,
+    seed: Seed = 0,
+    gpu: str = "h100-sxm",
+    model: ModelOption = None,
+    db: RegistryOption = DEFAULT_REGISTRY,
+) -> None:
+    """Store in the registry which kernels to time on which problems."""
+    from ..autotuner.datasets import TRAINING_DATA, sound_kernels
+    from ..autotuner.registry import Registry
+    from ..planning.plans import POOLS, STRATEGIES, Choices, make_plan
+    from ..planning.shape_files import read_problems
+
+    if split_commas(tag) != [tag]:
+        raise InputError("--tag", "must be a name with no commas, and no spaces at its ends")
+    strategy, pool = choice("--strategy", strategy, STRATEGIES), choice("--pool", pool, POOLS)
+    families = [
+        {"dtype": parse_dtype("--dtype", element), "layout": choice("--layouts", layout, LAYOUTS)}
+        for element in split_commas(dtype) or ["bf16"]
+        for layout in split_commas(layouts) or ["TN"]
+    ]
+    problems = list(
+        dict.fromkeys(problem for family in families for problem in read_problems(shapes, family))
+    )
+    choices = Choices(
+        strategy, pool, exhaustive, per_problem, random_kernels, new_kernels, max_problems, seed
+    )
+    measured = (
+        sound_kernels([path for path in (db, TRAINING_DATA) if path.exists()]) if pool == "measured" else []
+    )
+    plan = make_plan(problems, choices, parse_gpu(gpu), load_model(model or SHIPPED_MODEL), measured)
+    with Registry(db, create=True) as registry:
+        registry.add_plan(tag, plan)
+    families_of = {(config, problem.family) for problem, configs in plan.items() for config in configs}
+    kernels = {(config.kernel, family) for config, family in families_of}
+    print(
+        f"plan {tag}: {sum(map(len, plan.values()))} timings of {len(kernels)} kernels on {len(plan)} problems"
+    )

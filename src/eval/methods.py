@@ -1,0 +1,136 @@
+"""What each method would have a user build, in the order that it would try them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..backends.base import Config
+from ..baselines.cublaslt import ALGORITHMS, CublasConfig
+from ..baselines.nvmmh import MatmulHeuristics
+from ..gemm.errors import GemmpickError
+from ..gemm.gpu import GPUS, Gpu
+from ..gemm.problem import Problem
+from ..gemm.request import Options, Request
+from ..model.candidates import Candidates
+from ..model.estimates import Estimator
+from ..model.features import Extractor
+from ..model.predictor import pick_score
+from ..model.promotion import greedy_cover
+from ..model.selector import Selector
+from ..model.store import Model
+from ..planning.sampling import Pool
+from .experiment import CUBLAS, NVMMH, ORACLE
+
+
+class Proposal(NamedTuple):
+    config: Config
+    budget: int
+    predicted_us: float = float("nan")
+
+
+Method = Callable[[Problem], Iterator[Proposal]]
+
+
+def require_unseen(problems: Sequence[Problem], model: Model) -> None:
+    seen = set(map(tuple, model.sizes[:, 1:].tolist()))
+    if shared := [problem for problem in problems if (problem.n, problem.k) in seen]:
+        raise GemmpickError(
+            f"{model.name} was trained on the (N, K) pair of {len(shared)} problems, such as {shared[0]}"
+        )
+
+
+def _in_order(configs: Sequence[Config]) -> Iterator[Proposal]:
+    return (Proposal(config, place) for place, config in enumerate(configs, start=1))
+
+
+def learned(model: Model, gpu: Gpu, budget: int, scope: str = "verified") -> Method:
+    selector = Selector(model)  # with no look-up, so that the model is what is scored
+
+    def propose(problem: Problem) -> Iterator[Proposal]:
+        selection = selector.select(Request(problem, gpu, Options(top_k=budget, scope=scope)))
+        for place, pick in enumerate((selection.best, *selection.alternatives), start=1):
+            yield Proposal(pick.config, place, pick.predicted_us)
+
+    return propose
+
+
+def _simple_methods(model: Model, gpu: Gpu, budget: int, problems: Sequence[Problem]) -> dict[str, Method]:
+    """They choose from the model's own shortlists, which flatters them: only the ranking differs."""
+    random, family = np.random.default_rng(0), problems[0].family
+
+    def shortlist(problem: Problem) -> list[Config]:
+        return model.catalogue.shortlist(model.catalogue.range_of(problem.m))
+
+    def analytical(problem: Problem) -> Iterator[Proposal]:
+        configs = shortlist(problem)
+        estimator = Estimator(Candidates(configs).hardware(problem.family), gpu, problem.family)
+        us = estimator.of_sizes(problem.m, problem.n, problem.k).us
+        return (
+            Proposal(configs[row], i + 1, float(us[row]))
+            for i, row in enumerate(us.argsort(kind="stable")[:budget])
+        )
+
+    def at_random(problem: Problem) -> Iterator[Proposal]:
+        configs = shortlist(problem)
+        return _in_order([configs[row] for row in random.permutation(len(configs))[:budget]])
+
+    everything = model.catalogue.configs
+    extractor = Extractor(Candidates(everything).hardware(family), gpu, family)
+    training_sizes = random.permutation(model.sizes)[:500].tolist()
+    scores = np.array([pick_score(model.predictor.log_us(*extractor(*sizes))) for sizes in training_sizes])
+    fixed = [everything[column] for column in greedy_cover(scores, budget)]
+    return {"analytical": analytical, "fixed": lambda _: _in_order(fixed), "random": at_random}
+
+
+def _nvmmh(gpu: Gpu, budget: int) -> Method:
+    heuristics = MatmulHeuristics(gpu)
+
+    def propose(problem: Problem) -> Iterator[Proposal]:
+        # A budget counts kernels. A suggestion that it reaches gets all of its schedules, even past it.
+        spent = 0
+        for variants in heuristics.suggestions(problem, budget):
+            if spent < budget:
+                yield from (Proposal(config, spent + 1) for config in variants)
+            spent += len({config.kernel for config in variants})
+
+    return propose
+
+
+def standard_methods(
+    models: Sequence[Model], problems: Sequence[Problem], budget: int, with_nvmmh: bool = True
+) -> dict[str, Method]:
+    """The first model is the one under test. Each is named after its ranker."""
+    gpu = GPUS[models[0].gpu]
+    methods = {}
+    for model in models:
+        require_unseen(problems, model)
+        name = model.training["recipe"]["ranker"]
+        methods[model.name if name in methods else name] = learned(model, gpu, budget)
+    methods |= _simple_methods(models[0], gpu, budget, problems)
+    methods |= {NVMMH: _nvmmh(gpu, budget)} if with_nvmmh else {}
+    return methods | {CUBLAS: lambda _: _in_order([CublasConfig(place) for place in range(ALGORITHMS)])}
+
+
+def tabulate(methods: Mapping[str, Method], problems: Sequence[Problem]) -> pd.DataFrame:
+    rows = [
+        (problem, name, *proposal)
+        for name, method in methods.items()
+        for problem in problems
+        for proposal in method(problem)
+    ]
+    return pd.DataFrame(rows, columns=["problem", "method", *Proposal._fields])
+
+
+def with_oracle(proposals: pd.DataFrame, kernels: Sequence[Config], gpu: Gpu) -> pd.DataFrame:
+    """Adds, on every problem, one launch of each of `kernels` and of each kernel that any method proposes."""
+    proposed = proposals.loc[proposals["method"] != CUBLAS, "config"].unique()
+    problems = list(proposals["problem"].unique())
+    everything = [*kernels, *(config.kernel for config in proposed)]
+    pools = {family: Pool(everything, gpu, family) for family in {problem.family for problem in problems}}
+
+    def oracle(problem: Problem) -> Iterator[Proposal]:
+        return (Proposal(config, 0) for config in pools[problem.family].one_launch_each(problem))
+
+    return pd.concat([proposals, tabulate({ORACLE: oracle}, problems)], ignore_index=True)

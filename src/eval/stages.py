@@ -1,0 +1,116 @@
+"""Runs an experiment in three stages. Each is a plan made from the results of the one before.
+
+screen  times every oracle candidate once, to find the few kernels that could be a problem's best.
+sweep   times those in each of their launches, with every method's proposals.
+final   times the sweep's winners again, in fresh rounds. Only these times are reported.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from time import monotonic
+
+import pandas as pd
+
+from ..autotuner.datasets import export_table
+from ..autotuner.records import FINAL, OK, SCREEN, SWEEP, Runner
+from ..autotuner.registry import Plan, Registry
+from ..autotuner.sweep import Advance, Settings, Tally, run_sweep
+from ..backends import BACKENDS
+from ..backends.cache import BuildCache
+from ..gemm.errors import GemmpickError
+from ..gemm.gpu import GPUS, Gpu
+from ..planning.sampling import Pool
+from .experiment import MAX_BUDGET, ORACLE, Experiment
+
+STYLES = ("us", "spaced_us")
+_KERNELS_IN_ALL_LAUNCHES = 3
+_SCREEN_SURVIVORS = 8
+_FINALISTS = 3
+
+
+def _as_plan(rows: pd.DataFrame) -> Plan:
+    return {
+        problem: list(configs.unique()) for problem, configs in rows.groupby("problem", sort=False)["config"]
+    }
+
+
+def fastest(measurements: pd.DataFrame, style: str, count: int) -> pd.DataFrame:
+    """Each problem's fastest among our own kernels."""
+    ours = measurements["config"].map(lambda config: config.backend in BACKENDS).astype(bool)
+    timed = measurements[ours & measurements[style].notna()]
+    return timed.sort_values(style, kind="stable").groupby("problem", sort=False).head(count)
+
+
+def winners(proposals: pd.DataFrame, sweep: pd.DataFrame) -> pd.DataFrame:
+    """What a user would keep after timing a method's first `budget` candidates, in each style."""
+    passed = sweep.loc[sweep["status"] == OK, ["problem", "config", *STYLES]]
+    tried = proposals[proposals["method"] != ORACLE].merge(passed, on=["problem", "config"])
+    tried["spaced_us"] = tried["spaced_us"].fillna(tried["us"])  # a rough timing has one style
+    kept = [
+        tried[tried["budget"] <= budget]
+        .sort_values(style, kind="stable")
+        .drop_duplicates(["problem", "method"])
+        .assign(budget=budget, style=style)
+        for budget in range(1, MAX_BUDGET + 1)
+        for style in STYLES
+    ]
+    return pd.concat(kept, ignore_index=True).drop(columns=list(STYLES))
+
+
+def _sweep_plan(proposals: pd.DataFrame, screen: pd.DataFrame, gpu: Gpu) -> Plan:
+    leaders = _as_plan(
+        pd.concat([fastest(screen, "us", _KERNELS_IN_ALL_LAUNCHES), fastest(screen, "spaced_us", 2)])
+    )
+    plan = _as_plan(
+        pd.concat([proposals[proposals["method"] != ORACLE], fastest(screen, "us", _SCREEN_SURVIVORS)])
+    )
+    extended = dict(plan)
+    for problem, configs in leaders.items():
+        pool = Pool([config.kernel for config in configs], gpu, problem.family)
+        extended[problem] = [
+            *plan[problem],
+            *(pool.candidates.configs[row] for row in pool.distinct_rows(problem)),
+        ]
+    return extended
+
+
+def run_experiment(
+    experiment: Experiment,
+    runners: Sequence[Runner],
+    cache: BuildCache,
+    settings: Settings,
+    advance: Advance,
+    report: Callable[[str, Tally], None],
+) -> bool:
+    """Returns whether it finished. A run that was stopped goes on from where it was."""
+    proposals, facts = experiment.read_proposals()
+    if runners[0].device.gpu != facts["gpu"]:
+        raise GemmpickError(f"the proposals are for {facts['gpu']}, and this GPU is {runners[0].device.gpu}")
+    deadline = None if settings.time_limit_s is None else monotonic() + settings.time_limit_s
+
+    def run(tag: str, active: Sequence[Runner]) -> bool:
+        limit_s = None if deadline is None else max(deadline - monotonic(), 0)
+        tally = run_sweep(
+            registry, [tag], active, cache, replace(settings, time_limit_s=limit_s),
+            lambda phase, finished, total: advance(f"{tag}: {phase}", finished, total),
+        )  # fmt: skip
+        report(tag, tally)
+        return not (tally.timed_out or tally.left)
+
+    with Registry(experiment.registry, create=True) as registry:
+        registry.add_plan("screen", _as_plan(proposals[proposals["method"] == ORACLE]), SCREEN)
+        if not run("screen", runners):
+            return False
+        screen = registry.measurements(["screen"])
+        registry.add_plan("sweep", _sweep_plan(proposals, screen, GPUS[facts["gpu"]]), SWEEP)
+        # Everything is built first, so that all of a problem's contenders share their rounds.
+        if not ((not settings.compile_jobs or run("sweep", ())) and run("sweep", runners)):
+            return False
+        sweep = registry.measurements(["sweep"])
+        registry.add_plan(
+            "final", _as_plan(pd.concat([winners(proposals, sweep), fastest(sweep, "us", _FINALISTS)])), FINAL
+        )
+        if not run("final", runners):
+            return False
+        export_table(pd.concat([screen, sweep, registry.measurements(["final"])]), experiment.results)
+    return True

@@ -1,0 +1,22 @@
+"""The catalogue: configurations that ran correctly on a GPU, with a shortlist for each range of M."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from ..backends.base import Config
+
+# The last M of each range but the last. Tile widths double, and so do these.
+M_EDGES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    configs: tuple[Config, ...]
+    m_edges: tuple[int, ...]
+    shortlists: tuple[tuple[int, ...], ...]  # places in `configs`
+
+    def range_of(self, m: int) -> int:
+        return bisect_left(self.m_edges, m)
+
+    def shortlist(self, m_range: int) -> list[Config]:
+        return [self.configs[place] for place in self.shortlists[m_range]]

@@ -1,0 +1,47 @@
+"""Predicts cuBLASLt's time, as a multiple of our pick's.
+
+There is one example per problem, too few for a network, so this is ridge regression on random features.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..backends.base import Array
+from .features import FEATURES, PROBLEM_ROWS
+from .rankers.network import solve_ridge, standardiser
+
+_INPUTS = np.r_[
+    PROBLEM_ROWS, [FEATURES.index(name) for name in ("log_estimate_us", "busy_sm_share", "wave_fill")]
+]
+_WIDTH = 384
+_BANDWIDTH = 0.3
+_PENALTY = 30.0
+
+
+class CublasPredictor:
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.arrays = dict(arrays)
+
+    def _basis(self, features: Array) -> Array:
+        inputs = np.minimum(np.maximum(features[..., _INPUTS], self.arrays["low"]), self.arrays["high"])
+        return np.cos(inputs @ self.arrays["directions"] + self.arrays["phases"])
+
+    def log_ratio(self, features: Array) -> Array:
+        """From the pick's features, which lie along the last axis."""
+        return self._basis(features) @ self.arrays["coefficients"] + self.arrays["intercept"]
+
+
+def fit_cublas(features: Array, log_ratio: Array) -> CublasPredictor:
+    random = np.random.default_rng(0)
+    inputs = features[:, _INPUTS]
+    directions = random.normal(0, _BANDWIDTH, (len(_INPUTS), _WIDTH)) / standardiser(inputs)[1][:, None]
+    arrays = {"directions": directions, "phases": random.uniform(0, 2 * np.pi, _WIDTH)}
+    arrays |= {"low": inputs.min(axis=0), "high": inputs.max(axis=0)}
+    basis, weights = CublasPredictor(arrays)._basis(features), np.ones(len(features))
+    # cuBLASLt now and then picks a poor kernel. Reweighting keeps those problems from pulling the rest.
+    for _ in range(3):
+        coefficients, intercept = solve_ridge(basis, log_ratio, weights, _PENALTY)
+        weights = 0.05 / np.maximum(np.abs(basis @ coefficients + intercept - log_ratio), 0.05)
+    arrays |= {"coefficients": coefficients, "intercept": intercept}
+    return CublasPredictor({name: np.asarray(values, dtype=np.float32) for name, values in arrays.items()})

@@ -1,0 +1,128 @@
+"""Why a pick wins, in hardware terms."""
+
+from dataclasses import dataclass, replace
+from math import exp
+
+from ..backends.base import Config
+from ..gemm.problem import Problem
+from ..gemm.request import MAX_TOP_K, Request
+from .answers import Pick
+from .candidates import Candidates
+from .estimates import BOUNDS, Estimator
+from .rankers.base import SPACED
+from .selector import Selector
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    """How one kernel runs the problem."""
+
+    name: str
+    config: Config
+    predicted_us: float
+    predicted_spaced_us: float
+    blocks: int
+    usable_sms: int
+    waves: int
+    wave_fill: float  # the share of the waves' SM slots that have a tile
+    padding: float  # the share of the multiplications that fall outside the problem
+    smem_bytes: int
+    registers_per_thread: int
+    blocks_per_sm: int
+    l2_read_bytes: int
+    dram_read_bytes: int
+    bounds_us: dict[str, float]  # the time that each unit alone would need
+    bound: str  # the largest of those
+    share_of_bound: float  # that bound's time over the predicted time
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    problem: Problem
+    pick: Account
+    runner_up: Account | None  # the best other kernel, and not another launch of the same one
+    reasons: tuple[str, ...]
+    predicted_cublas_us: float | None
+    warnings: tuple[str, ...]
+    model: str
+
+
+def explain_pick(selector: Selector, request: Request) -> Explanation:
+    selection = selector.select(replace(request, options=replace(request.options, top_k=MAX_TOP_K)))
+    other = next((p for p in selection.alternatives if p.config.kernel != selection.best.config.kernel), None)
+    pick = _account(selector, request, selection.best)
+    runner_up = _account(selector, request, other) if other else None
+    reasons = (_limit(pick), *(_advantages(pick, runner_up) if runner_up else ()))
+    return Explanation(
+        selection.problem,
+        pick,
+        runner_up,
+        reasons,
+        selection.predicted_cublas_us,
+        selection.warnings,
+        selection.model,
+    )
+
+
+def _account(selector: Selector, request: Request, pick: Pick) -> Account:
+    problem = request.problem
+    hardware = Candidates([pick.config]).hardware(problem.family)
+    estimator = Estimator(hardware, request.gpu, problem.family)
+    at = estimator.of_sizes(problem.m, problem.n, problem.k)
+    bounds_us = {name: round(us, 2) for name, us in zip(BOUNDS, at.bound_us[:, 0].tolist(), strict=True)}
+    bound = BOUNDS[at.bound_us[:, 0].argmax()]
+    useful = at.size_fill.prod().item() * problem.k / (at.k_steps * estimator.tile_k).item()
+    return Account(
+        name=pick.name,
+        config=pick.config,
+        predicted_us=pick.predicted_us,
+        predicted_spaced_us=round(exp(selector.log_us([pick.config], problem, request.gpu)[SPACED, 0]), 3),
+        blocks=round(at.blocks.item()),
+        usable_sms=round(estimator.sms.item()),
+        waves=-int(-at.waves.item() // 1),
+        wave_fill=round((at.exact_waves / at.waves).item(), 3),
+        padding=round(max(1 - useful, 0), 3),
+        smem_bytes=hardware.smem_bytes.item(),
+        registers_per_thread=hardware.registers.item(),
+        blocks_per_sm=round(estimator.blocks_per_sm.item()),
+        l2_read_bytes=round(at.l2_bytes.item()),
+        dram_read_bytes=round(at.dram_bytes.item()),
+        bounds_us=bounds_us,
+        bound=bound,
+        share_of_bound=round(bounds_us[bound] / pick.predicted_us, 3),
+    )
+
+
+def _limit(pick: Account) -> str:
+    limit = (
+        f"The nearest limit is {pick.bound}, at an estimated {pick.bounds_us[pick.bound]:.1f} µs: "
+        f"{pick.share_of_bound:.0%} of the predicted {pick.predicted_us:.1f} µs."
+    )
+    return limit + " Most of the time goes on launching and on filling the pipeline." * (
+        pick.share_of_bound < 0.5
+    )
+
+
+def _advantages(pick: Account, other: Account) -> list[str]:
+    lead = (
+        other.predicted_us * other.predicted_spaced_us / pick.predicted_us / pick.predicted_spaced_us
+    ) ** 0.5 - 1
+    eased = [
+        name
+        for name in BOUNDS
+        if pick.bounds_us[name] < 0.95 * other.bounds_us[name] > 0.4 * other.predicted_us
+    ]
+    found = [
+        f"It needs less time from {name}: {pick.bounds_us[name]:.1f} against {other.bounds_us[name]:.1f} µs."
+        for name in eased
+    ]
+    if pick.wave_fill > other.wave_fill + 0.02:
+        found.append(f"Its waves are fuller: {pick.wave_fill:.0%} against {other.wave_fill:.0%}.")
+    if pick.padding < other.padding - 0.02:
+        found.append(f"Less of its work is padding: {pick.padding:.0%} against {other.padding:.0%}.")
+    if pick.blocks_per_sm > other.blocks_per_sm:
+        found.append(f"An SM holds {pick.blocks_per_sm} of its blocks, so one can start while another runs.")
+    return [
+        f"It is predicted to lead the runner-up by {lead:.1%}, over both timing styles.",
+        *(found or ["The estimates do not separate the two: the lead comes from what the ranker learned."]),
+    ]

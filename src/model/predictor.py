@@ -1,0 +1,40 @@
+"""A ranker with the features that it was trained on: from candidates and sizes to times."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..backends.base import Array
+from .features import FEATURES
+from .rankers.base import Ranker
+
+
+@dataclass(frozen=True)
+class Predictor:
+    ranker: Ranker
+    features: tuple[str, ...]
+    limits: Array  # (2, feature, 1): the least and the greatest value in training
+
+    @cached_property
+    def _rows(self) -> Array | slice:
+        return (
+            slice(None) if self.features == FEATURES else np.array([FEATURES.index(f) for f in self.features])
+        )
+
+    def members(self, matrix: Array, log_estimate: Array) -> Array:
+        """Log times as (ensemble member, timing style, candidate), from an Extractor's output."""
+        # Past what it has seen, the ranker's correction stays level and the estimate carries on alone.
+        inputs = np.maximum(matrix[self._rows], self.limits[0])
+        log_us = self.ranker.predict(np.minimum(inputs, self.limits[1], out=inputs))
+        return log_us + log_estimate if "log_estimate_us" in self.features else log_us
+
+    def log_us(self, matrix: Array, log_estimate: Array) -> Array:
+        """As (timing style, candidate)."""
+        members = self.members(matrix, log_estimate)
+        return members[0] if len(members) == 1 else members.mean(axis=0)
+
+
+def pick_score(log_us: Array) -> Array:
+    """The log of the geometric mean of the two styles. The lowest is picked."""
+    return (log_us[..., 0, :] + log_us[..., 1, :]) * 0.5

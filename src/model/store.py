@@ -1,0 +1,106 @@
+"""A model, and its file: a NumPy archive of plain arrays with a JSON header. Nothing in it is pickled."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from ..backends import parse_config
+from ..backends.base import Array
+from ..gemm.errors import GemmpickError
+from ..gemm.gpu import GPUS
+from .catalogue import Catalogue
+from .cublas import CublasPredictor
+from .features import FEATURE_SETS
+from .predictor import Predictor
+from .rankers import LOADERS
+
+FORMAT_VERSION = 1
+SHIPPED_MODEL = Path(__file__).with_name("h100-sxm.npz")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    gpu: str
+    families: tuple[str, ...]  # the names of those that were measured
+    data_hash: str
+    sizes: Array  # (problem, 3): M, N and K of all that training saw, validation included
+    predictor: Predictor
+    cublas: CublasPredictor | None  # None if the data had no cuBLASLt timings
+    catalogue: Catalogue
+    training: Mapping[str, Any]  # the recipe and the quality reports
+
+
+def save_model(model: Model, path: Path) -> None:
+    header = {name: getattr(model, name) for name in ("name", "gpu", "families", "data_hash", "training")}
+    header |= {"format_version": FORMAT_VERSION, "features": model.predictor.features}
+    header |= {"storage": model.predictor.ranker.storage, "catalogue": asdict(model.catalogue)}
+    arrays = {"sizes": model.sizes, "limits": model.predictor.limits}
+    arrays |= {f"ranker.{name}": values for name, values in model.predictor.ranker.arrays.items()}
+    arrays |= {
+        f"cublas.{name}": values for name, values in (model.cublas.arrays if model.cublas else {}).items()
+    }
+    header["checksum"] = _checksum(header, arrays)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with draft.open("wb") as file:
+        text = np.frombuffer(json.dumps(header).encode(), dtype=np.uint8)
+        np.savez_compressed(file, allow_pickle=False, header=text, **arrays)
+    draft.replace(path)
+
+
+def load_model(path: Path = SHIPPED_MODEL) -> Model:
+    try:
+        with path.open("rb") as file:
+            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+        header = json.loads(arrays.pop("header").tobytes())
+        version, checksum = header["format_version"], header.pop("checksum")
+    except (OSError, ValueError, KeyError, TypeError, EOFError, BadZipFile, zlib.error) as error:
+        raise GemmpickError(f"{path} is not a readable gemmpick model: {error}") from error
+    if version != FORMAT_VERSION:
+        raise GemmpickError(f"{path} has format version {version}, and this gemmpick reads {FORMAT_VERSION}")
+    if tuple(header["features"]) not in FEATURE_SETS.values():
+        raise GemmpickError(f"{path} was trained on another list of features: train it again")
+    if header["gpu"] not in GPUS:
+        raise GemmpickError(f"{path} is for the GPU {header['gpu']!r}, which has no descriptor")
+    if checksum != _checksum(header, arrays):
+        raise GemmpickError(f"{path} does not match its checksum: its data hash, GPU or weights were altered")
+
+    def part(prefix: str) -> dict[str, Array]:
+        return {
+            name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)
+        }
+
+    listed = header["catalogue"]
+    return Model(
+        name=header["name"],
+        gpu=header["gpu"],
+        families=tuple(header["families"]),
+        data_hash=header["data_hash"],
+        sizes=arrays["sizes"],
+        predictor=Predictor(
+            LOADERS[header["storage"]](part("ranker.")), tuple(header["features"]), arrays["limits"]
+        ),
+        cublas=CublasPredictor(part("cublas.")) if part("cublas.") else None,
+        catalogue=Catalogue(
+            tuple(map(parse_config, listed["configs"])),
+            tuple(listed["m_edges"]),
+            tuple(map(tuple, listed["shortlists"])),
+        ),
+        training=header["training"],
+    )
+
+
+def _checksum(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name in sorted(arrays):
+        digest.update(name.encode() + arrays[name].tobytes())
+    return digest.hexdigest()

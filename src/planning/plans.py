@@ -1,0 +1,97 @@
+"""Makes a plan from a list of problems and a user's choices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..backends import BACKENDS
+from ..backends.base import Config
+from ..gemm.errors import GemmpickError, InputError
+from ..gemm.gpu import Gpu
+from ..gemm.problem import Family, Problem
+from ..gemm.request import require_measurable
+from ..model.store import Model
+from .active import active_plan, propose_kernels
+from .pools import all_kernels, promising_kernels, random_kernels
+from .sampling import Pool, static_plan
+
+STRATEGIES = ("static", "active")
+POOLS = ("promising", "catalogue", "measured", "full")
+MAX_ITEMS = 5_000_000
+
+
+@dataclass(frozen=True)
+class Choices:
+    strategy: str = "static"
+    pool: str = "promising"
+    exhaustive: bool = False
+    per_problem: int = 100
+    random_kernels: int = 0
+    new_kernels: int = 0
+    max_problems: int | None = None
+    seed: int = 0
+
+
+def make_plan(
+    problems: Sequence[Problem], choices: Choices, gpu: Gpu, model: Model, measured: Sequence[Config] = ()
+) -> dict[Problem, list[Config]]:
+    """`measured` are the kernels of the pool of that name."""
+    if choices.pool == "full" and not choices.exhaustive:
+        raise InputError("--pool", "full needs --exhaustive; --random-kernels samples the whole space")
+    if choices.strategy == "active" and choices.exhaustive:
+        raise InputError(
+            "--exhaustive", "takes every candidate, so it cannot be combined with --strategy active"
+        )
+    for problem in problems:
+        try:
+            require_measurable(problem)
+            for backend in BACKENDS.values():
+                backend.check_problem(problem)
+        except InputError as error:
+            raise GemmpickError(f"{problem}: {error}") from error
+    plan: dict[Problem, list[Config]] = {}
+    for family in dict.fromkeys(problem.family for problem in problems):
+        alike = [problem for problem in problems if problem.family == family]
+        plan |= _plan_family(alike, family, choices, gpu, model, measured, share=len(problems) / len(alike))
+    return plan
+
+
+def _plan_family(
+    problems: list[Problem],
+    family: Family,
+    choices: Choices,
+    gpu: Gpu,
+    model: Model,
+    measured: Sequence[Config],
+    share: float,
+) -> dict[Problem, list[Config]]:
+    def refuse_if_huge(per_problem: int) -> None:
+        if (items := round(share * len(problems) * per_problem)) > MAX_ITEMS:
+            raise GemmpickError(
+                f"the plan could have {items:,} items, and the limit is {MAX_ITEMS:,}: use fewer shapes"
+            )
+
+    random = np.random.default_rng(choices.seed)
+    if choices.pool == "full":
+        kernels = all_kernels(family)
+        refuse_if_huge(len(kernels))
+        return dict.fromkeys(problems, kernels)
+    pools = {"catalogue": model.catalogue.configs, "measured": measured}
+    kernels = [c.kernel for c in pools[choices.pool]] if choices.pool in pools else promising_kernels(family)
+    new = random_kernels(family, choices.random_kernels, random, stratified=True)
+    if choices.strategy == "active" and choices.new_kernels:
+        new += propose_kernels(model.predictor, problems, kernels, choices.new_kernels, gpu)
+    if not kernels + new:
+        raise GemmpickError(f"the pool {choices.pool} has no kernels")
+    pool = Pool(kernels + new, gpu, family)
+    refuse_if_huge(
+        len(pool.candidates) if choices.exhaustive else min(choices.per_problem, len(pool.candidates))
+    )
+    if choices.strategy == "active":
+        return active_plan(
+            model.predictor, problems, pool, set(new), choices.per_problem, choices.max_problems, random
+        )
+    return static_plan(
+        problems[: choices.max_problems], pool, None if choices.exhaustive else choices.per_problem, random
+    )

@@ -1,0 +1,131 @@
+"""The bodies as OpenAPI shows them. Requests are checked by gemm/request.py, for every interface alike."""
+
+from collections.abc import Iterable
+from dataclasses import is_dataclass
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from pydantic import TypeAdapter
+
+from ..backends import BACKENDS
+from ..backends.base import Config
+from ..gemm.dtype import ELEMENT_BYTES
+from ..gemm.gpu import GPUS
+from ..gemm.problem import EPILOGUES, LAYOUTS, SCALINGS
+from ..gemm.request import MAX_TOP_K, SCOPES
+from ..gemm.values import MAX_SIZE
+from ..model.selector import MAX_CANDIDATES
+
+Schema = dict[str, Any]
+_LATER = "Only the default works so far."
+
+
+def _size(description: str, high: int = MAX_SIZE, **more: Any) -> Schema:
+    return {"type": "integer", "minimum": 1, "maximum": high, "description": description, **more}
+
+
+def _choice(names: Iterable[str], description: str) -> Schema:
+    listed = list(names)
+    return {"type": "string", "enum": listed, "default": listed[0], "description": description}
+
+
+def _flag(description: str) -> Schema:
+    return {"type": "boolean", "default": False, "description": description}
+
+
+REQUEST_PROPERTIES: dict[str, Schema] = {
+    "M": _size("Rows of A and D."),
+    "N": _size("Columns of B and D; a multiple of 8."),
+    "K": _size("Columns of A and rows of B; a multiple of 8."),
+    **{size: _size(f"Another spelling of {size.upper()}.") for size in "mnk"},
+    "dtype": _choice(
+        ELEMENT_BYTES, "bf16 and fp16 work so far. Spellings such as torch.bfloat16 are understood."
+    ),
+    "layout": _choice(LAYOUTS, f"A then B; T is row-major. TN is torch's linear. {_LATER}"),
+    "out_dtype": {
+        "type": "string",
+        "enum": list(ELEMENT_BYTES),
+        "description": f"The input's by default. {_LATER}",
+    },
+    "batch": _size(_LATER, default=1),
+    **{
+        name: _size(f"Leading dimension in elements, packed by default. {_LATER}")
+        for name in ("lda", "ldb", "ldd")
+    },
+    "epilogue": _choice(EPILOGUES, _LATER),
+    "scaling": {"type": "string", "enum": list(SCALINGS), "description": "fp8 only."},
+    "fast_accum": _flag("fp8 only."),
+    "constant_b": _flag("A promise that no kernel in flight writes B. CUTLASS kernels make no use of it."),
+    "gpu": _choice(GPUS, "A GPU that was not measured gets a warning."),
+    "sm_count": _size(f"All of the GPU's SMs by default. {_LATER}"),
+    "batch_invariant": _flag(_LATER),
+    "backends": {"type": "array", "minItems": 1, "items": {"type": "string", "enum": list(BACKENDS)}},
+    "top_k": _size("The pick and its alternatives.", high=MAX_TOP_K, default=1),
+    "scope": _choice(
+        SCOPES, "verified: configurations that were checked on a GPU. full: the whole valid space."
+    ),
+}
+CONFIG: Schema = {"anyOf": [TypeAdapter(backend.config_type).json_schema() for backend in BACKENDS.values()]}
+
+_EXAMPLE = {"M": 4096, "N": 4096, "K": 4096, "dtype": "bf16"}
+_CANDIDATE = {
+    "tile_m": 128,
+    "tile_n": 256,
+    "tile_k": 64,
+    "cluster_m": 2,
+    "stages": 4,
+    "schedule": "cooperative",
+}
+
+
+def request_body(with_candidates: bool = False) -> Schema:
+    schema: Schema = {
+        "type": "object",
+        "properties": REQUEST_PROPERTIES,
+        "additionalProperties": False,
+        "allOf": [{"oneOf": [{"required": [size]}, {"required": [size.lower()]}]} for size in "MNK"],
+    }
+    example: Schema = _EXAMPLE
+    if with_candidates:
+        candidates = {"type": "array", "maxItems": MAX_CANDIDATES, "items": CONFIG}
+        schema |= {"properties": REQUEST_PROPERTIES | {"candidates": candidates}, "required": ["candidates"]}
+        example = _EXAMPLE | {"candidates": [_CANDIDATE]}
+    return {
+        "requestBody": {
+            "required": True,
+            "content": {"application/json": {"schema": schema, "example": example}},
+        }
+    }
+
+
+def responses(answer: type) -> dict[int | str, Schema]:
+    def body(description: str, schema: Schema) -> Schema:
+        return {"description": description, "content": {"application/json": {"schema": schema}}}
+
+    fault = {
+        "loc": {"type": "array", "items": {"type": "string"}},
+        "msg": {"type": "string"},
+        "type": {"type": "string"},
+    }
+    faults = {"type": "array", "items": {"type": "object", "properties": fault}}
+    refusal = {"type": "object", "properties": {"detail": faults}}
+    return {
+        200: body(answer.__name__, _record(answer)),
+        413: body("The body is too large.", refusal),
+        422: body("The field at fault, and the cause.", refusal),
+    }
+
+
+def _record(annotation: Any) -> Schema:
+    """The schema of an answer's record, in which a Config may be any back end's."""
+    arguments = get_args(annotation)
+    if annotation is Config:
+        return CONFIG
+    if is_dataclass(annotation):
+        properties = {name: _record(kind) for name, kind in get_type_hints(annotation).items()}
+        return {"type": "object", "properties": properties, "required": list(properties)}
+    if get_origin(annotation) is tuple:
+        return {"type": "array", "items": _record(arguments[0])}
+    if get_origin(annotation) is UnionType:
+        return {"anyOf": [_record(argument) for argument in arguments]}
+    return TypeAdapter(annotation).json_schema()

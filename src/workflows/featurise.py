@@ -1,0 +1,52 @@
+"""From stored measurements to a feature table."""
+
+import numpy as np
+import pandas as pd
+
+from ..autotuner.records import OK, UNSUPPORTED
+from ..backends import BACKENDS
+from ..gemm.errors import GemmpickError
+from ..gemm.gpu import GPUS, Gpu
+from ..model.table import add_features
+
+
+def labelled(measurements: pd.DataFrame) -> pd.DataFrame:
+    """Our kernels' rows, one per problem and configuration, with cuBLASLt's time beside each."""
+    rows = measurements[
+        np.array([config.backend in BACKENDS for config in measurements["config"]], dtype=bool)
+    ]
+    rows = rows.sort_values("protocol", key=lambda names: names.str.startswith("screen"), kind="stable")
+    rows = rows.drop_duplicates(["problem", "config"])
+    # A problem may have been timed in several jobs, at different clocks. cuBLASLt ran in each of them.
+    anchor_us = rows["anchor_us"] if "anchor_us" in rows else pd.Series(np.nan, rows.index)
+    cublas_us = anchor_us.groupby(pd.factorize(rows["problem"])[0]).transform("median")
+    scale = (cublas_us / anchor_us).fillna(1).where(rows["status"] == OK)
+    return rows[["problem", "config", "launches"]].assign(
+        us=rows["us"] * scale,
+        spaced_us=rows["spaced_us"] * scale,
+        cublas_us=cublas_us,
+        faulty=~rows["status"].isin([OK, UNSUPPORTED]),
+    )
+
+
+def feature_table(
+    training: pd.DataFrame, evaluation: pd.DataFrame | None = None
+) -> tuple[pd.DataFrame, Gpu, int]:
+    """The table, its GPU, and how many training rows were left out for sharing an (N, K) with evaluation."""
+    given = {"train": training} | ({} if evaluation is None else {"eval": evaluation})
+    parts = {split: labelled(measurements).assign(split=split) for split, measurements in given.items()}
+    for split, part in parts.items():
+        if part["us"].isna().all():
+            raise GemmpickError(
+                f"the {split} data has no timings of our kernels: check the source and the tags"
+            )
+    gpus = sorted({gpu for measurements in given.values() for gpu in measurements["gpu"].unique()})
+    if len(gpus) > 1:
+        raise GemmpickError(f"a model is for one GPU, and these measurements are from {', '.join(gpus)}")
+    table = parts["train"]
+    overlap = np.zeros(len(table), dtype=bool)
+    if evaluation is not None:
+        held_pairs = {(problem.n, problem.k) for problem in evaluation["problem"].unique()}
+        overlap = np.array([(problem.n, problem.k) in held_pairs for problem in table["problem"]])
+        table = pd.concat([table[~overlap], parts["eval"]])
+    return add_features(table, GPUS[gpus[0]]), GPUS[gpus[0]], int(overlap.sum())
