@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from .model.explain import Explanation, explain_pick
 from .model.selector import Selector
 from .model.store import SHIPPED_MODEL, load_model
 
-File = str | PathLike[str] | None
+File = str | Path | None
 _REMEMBERED_PICKS = 4096
 
 

@@ -1,9 +1,15 @@
 import shutil
 
 import pytest
+from hypothesis import settings
 
+from gemmpick.autotuner.datasets import REFERENCE_TIMINGS, TRAINING_DATA, read_measurements, read_timings
 from gemmpick.autotuner.devices import find_devices
 from gemmpick.gemm.errors import GemmpickError
+from gemmpick.workflows.featurise import feature_table
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
@@ -18,3 +24,20 @@ def pytest_collection_modifyitems(items):
         for marker, reason in missing.items():
             if item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=f"{item.name}: {reason}"))
+
+
+@pytest.fixture(scope="session")
+def reference_timings():
+    return read_timings(REFERENCE_TIMINGS)
+
+
+@pytest.fixture(scope="session")
+def training_data():
+    return read_measurements([TRAINING_DATA])
+
+
+@pytest.fixture(scope="session")
+def small_table(training_data):
+    """The features of 120 of the shipped problems."""
+    problems = set(training_data["problem"].unique()[-120:])
+    return feature_table(training_data[training_data["problem"].isin(problems)])[0]

@@ -15,7 +15,7 @@ class MeasuredPicks:
         self._registry = Registry(path)
 
     def __call__(self, problem: Problem, gpu: Gpu) -> list[tuple[Config, float]]:
-        """Best first by the geometric mean of both styles. A configuration that ever failed here is left out."""
+        """Best first by the geometric mean of both styles. One that ever failed here is left out."""
         rows = self._registry.measurements(sizes=(problem.m, problem.n, problem.k))
         rows = rows[(rows["problem"] == problem) & (rows["gpu"] == gpu.name)]
         failed = set(rows.loc[rows["status"] != OK, "config"])

@@ -1,7 +1,7 @@
 """The registry: plans, builds, and every measurement, losers and errors included."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Select, Table, delete, exists,
 from sqlalchemy.dialects.sqlite import insert
 
 from ..backends.base import Config
-from ..backends.frames import objects
+from ..backends.frames import configs_by_problem, objects
 from ..baselines import parse_contender
 from ..gemm.errors import GemmpickError
 from ..gemm.problem import PROBLEM_FIELDS, Problem
@@ -95,8 +95,8 @@ class Registry:
         with self._database.reading() as connection:
             for tag in tags or known:
                 rows = _frame(connection, query.where(plans.c.tag == tag, *([~measured] if pending else [])))
-                for (protocol, problem), items in rows.groupby(["protocol", "problem"], sort=False)["config"]:
-                    tasks.append(Task(tag, PROTOCOLS[protocol], problem, tuple(items)))
+                for problem, wanted in configs_by_problem(rows).items():
+                    tasks.append(Task(tag, PROTOCOLS[rows["protocol"].iloc[0]], problem, tuple(wanted)))
         return tasks
 
     def record(self, task: Task, results: Sequence[Result], anchor_us: float | None, device: Device) -> None:
@@ -194,7 +194,7 @@ def _chunks(values: Collection[Any]) -> Iterable[list[Any]]:
 
 def _config_ids(connection: Connection, wanted: Collection[Config]) -> dict[Config, int]:
     by_name = {config.name: config for config in wanted}
-    ids = {}
+    ids: dict[Config, int] = {}
     for names in _chunks(by_name):
         query = select(configs.c.name, configs.c.id).where(configs.c.name.in_(names))
         new = sorted(set(names) - set(connection.scalars(query)))
@@ -209,9 +209,7 @@ def _frame(connection: Connection, query: Select[Any]) -> pd.DataFrame:
     table = pd.DataFrame(rows.all(), columns=list(rows.keys()))
 
     def problem(row: Any) -> Problem:
-        return Problem(
-            **{name: row._mapping[name] for name in PROBLEM_FIELDS} | {"scaling": row.scaling or None}
-        )
+        return replace(Problem(*(row._mapping[name] for name in PROBLEM_FIELDS)), scaling=row.scaling or None)
 
     readers = ("problem", problems, problem), ("config", configs, lambda row: parse_contender(row.fields))
     for name, source, read in readers:

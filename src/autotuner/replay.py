@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from ..gemm.errors import GemmpickError
 from .datasets import read_timings
 from .records import CURRENT, HEARTBEAT, UNSUPPORTED, Device, Job, Outcome
@@ -24,10 +22,8 @@ class ReplayRunner:
 
     def start(self) -> None:
         rows = read_timings(self._recording)[["problem", "config", "status", "us", "spaced_us", "launches"]]
-        self._outcomes = {
-            (problem, config): Outcome(*(None if pd.isna(value) else value for value in values))
-            for problem, config, *values in rows.astype(object).itertuples(index=False)
-        }
+        recorded = rows.astype(object).where(rows.notna(), None).itertuples(index=False)
+        self._outcomes = {(problem, config): Outcome(*values) for problem, config, *values in recorded}
 
     def measure(self, job: Job, progress: Any) -> list[Outcome]:
         outcomes = []

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..gemm.errors import GemmpickError
-from ..gemm.problem import PROBLEM_FIELDS, parse_problem
+from ..gemm.problem import PROBLEM_FIELDS, Problem, parse_problem
 from .base import Array, Config
 
 FORMAT_VERSION = 1
@@ -25,6 +25,12 @@ FORMAT_VERSION = 1
 
 def objects(values: Sequence[Any]) -> Array:
     return np.fromiter(values, dtype=object, count=len(values))
+
+
+def configs_by_problem(table: pd.DataFrame) -> dict[Problem, list[Config]]:
+    """Each problem's distinct configurations, in the table's order."""
+    groups = table.groupby("problem", sort=False)["config"]
+    return {cast(Problem, problem): list(configs.unique()) for problem, configs in groups}
 
 
 def flatten(table: pd.DataFrame) -> pd.DataFrame:

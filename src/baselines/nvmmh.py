@@ -71,5 +71,6 @@ def _variants(kernel: Any, problem: Problem) -> tuple[CutlassConfig, ...]:
             config = replace(config, raster="along_n" if kernel.cta_order else "along_m", swizzle=swizzle)
         if rejections(to_columns([config]), problem) == [""]:
             stages = int(max_stages(to_columns([config]), problem.family)[0])
+            stages -= rejections(to_columns([replace(config, stages=stages)]), problem) != [""]
             variants += [replace(config, stages=stages, early_launch=early) for early in (False, True)]
     return tuple(variants)

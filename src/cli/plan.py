@@ -90,8 +90,7 @@ def write(
     plan = make_plan(problems, choices, parse_gpu(gpu), load_model(model or SHIPPED_MODEL), measured)
     with Registry(db, create=True) as registry:
         registry.add_plan(tag, plan)
+    timings = sum(map(len, plan.values()))
     families_of = {(config, problem.family) for problem, configs in plan.items() for config in configs}
     kernels = {(config.kernel, family) for config, family in families_of}
-    print(
-        f"plan {tag}: {sum(map(len, plan.values()))} timings of {len(kernels)} kernels on {len(plan)} problems"
-    )
+    print(f"plan {tag}: {timings} timings of {len(kernels)} kernels on {len(plan)} problems")

@@ -1,1 +1,1 @@
-"""Held-out evaluation: every method proposes kernels, all are built and timed together, and a report compares."""
+"""Held-out evaluation: methods propose kernels, all are timed together, and a report compares them."""

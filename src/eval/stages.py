@@ -17,6 +17,7 @@ from ..autotuner.registry import Plan, Registry
 from ..autotuner.sweep import Advance, Settings, Tally, run_sweep
 from ..backends import BACKENDS
 from ..backends.cache import BuildCache
+from ..backends.frames import configs_by_problem
 from ..gemm.errors import GemmpickError
 from ..gemm.gpu import GPUS, Gpu
 from ..planning.sampling import Pool
@@ -26,12 +27,6 @@ STYLES = ("us", "spaced_us")
 _KERNELS_IN_ALL_LAUNCHES = 3
 _SCREEN_SURVIVORS = 8
 _FINALISTS = 3
-
-
-def _as_plan(rows: pd.DataFrame) -> Plan:
-    return {
-        problem: list(configs.unique()) for problem, configs in rows.groupby("problem", sort=False)["config"]
-    }
 
 
 def fastest(measurements: pd.DataFrame, style: str, count: int) -> pd.DataFrame:
@@ -58,10 +53,10 @@ def winners(proposals: pd.DataFrame, sweep: pd.DataFrame) -> pd.DataFrame:
 
 
 def _sweep_plan(proposals: pd.DataFrame, screen: pd.DataFrame, gpu: Gpu) -> Plan:
-    leaders = _as_plan(
+    leaders = configs_by_problem(
         pd.concat([fastest(screen, "us", _KERNELS_IN_ALL_LAUNCHES), fastest(screen, "spaced_us", 2)])
     )
-    plan = _as_plan(
+    plan = configs_by_problem(
         pd.concat([proposals[proposals["method"] != ORACLE], fastest(screen, "us", _SCREEN_SURVIVORS)])
     )
     extended = dict(plan)
@@ -98,7 +93,7 @@ def run_experiment(
         return not (tally.timed_out or tally.left)
 
     with Registry(experiment.registry, create=True) as registry:
-        registry.add_plan("screen", _as_plan(proposals[proposals["method"] == ORACLE]), SCREEN)
+        registry.add_plan("screen", configs_by_problem(proposals[proposals["method"] == ORACLE]), SCREEN)
         if not run("screen", runners):
             return False
         screen = registry.measurements(["screen"])
@@ -108,7 +103,7 @@ def run_experiment(
             return False
         sweep = registry.measurements(["sweep"])
         registry.add_plan(
-            "final", _as_plan(pd.concat([winners(proposals, sweep), fastest(sweep, "us", _FINALISTS)])), FINAL
+            "final", configs_by_problem(pd.concat([winners(proposals, sweep), fastest(sweep, "us", _FINALISTS)])), FINAL
         )
         if not run("final", runners):
             return False

@@ -27,11 +27,12 @@ _PROBLEM = (
 )  # fmt: skip
 _LOGGED = (
     "tiles_m", "tiles_n", "size_fill_m", "size_fill_n", "wave_span_m", "wave_span_n", "k_steps", "k_parts",
-    "exact_waves", "waves", "sm_steps", "pipeline_turns", "wave_bytes", "l2_bytes", "dram_bytes", "estimate_us",
+    "exact_waves", "waves", "sm_steps", "pipeline_turns", "wave_bytes", "l2_bytes", "dram_bytes",
+    "estimate_us",
 )  # fmt: skip
 _SHARES = (
-    "tensor_share", "sm_load_share", "l2_share", "dram_share", "latency_share", "epilogue_share", "fixed_share",
-    "wave_fill", "k_fill", "idle_tile_share", "busy_sm_share", "pipeline_fill", "one_wave",
+    "tensor_share", "sm_load_share", "l2_share", "dram_share", "latency_share", "epilogue_share",
+    "fixed_share", "wave_fill", "k_fill", "idle_tile_share", "busy_sm_share", "pipeline_fill", "one_wave",
 )  # fmt: skip
 
 FEATURES = (*_CONFIG, *_RESOURCES, *_SIZES, *_PROBLEM, *(f"log_{name}" for name in _LOGGED), *_SHARES)

@@ -43,7 +43,7 @@ class Pool:
         return np.flatnonzero(useful)
 
     def one_launch_each(self, problem: Problem) -> list[Config]:
-        """Every kernel, launched early and in the default order unless the estimate clearly favours another."""
+        """Every kernel, launched early and in the default order unless the estimate favours another."""
         h, rows = self.hardware, self.distinct_rows(problem)
         log_us = np.log(self.estimator.of_sizes(problem.m, problem.n, problem.k).us)
         order = rows[
@@ -55,7 +55,7 @@ class Pool:
     def sample(
         self, rows: Array, log_us: Array, count: int, top_share: float, random: np.random.Generator
     ) -> list[Config]:
-        """`count` of `rows`, given a score for each. Launches of one kernel do not crowd out other kernels."""
+        """`count` of `rows`, given a score for each. One kernel's launches do not crowd out the rest."""
         order = np.argsort(log_us)
         kernels = self.kernel_of[rows[order]]
         by_kernel = np.argsort(kernels, kind="stable")
@@ -68,7 +68,7 @@ class Pool:
         weights = 1 / np.bincount(kernels)[kernels]
         weights /= np.bincount(stratum, weights)[stratum]
         weights[top] = 0
-        wanted = min(count - len(top), np.count_nonzero(weights))
+        wanted = min(count - len(top), int(np.count_nonzero(weights)))
         rest = (
             random.choice(len(rows), wanted, replace=False, p=weights / weights.sum()) if wanted else top[:0]
         )

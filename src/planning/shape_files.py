@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ..gemm.errors import GemmpickError, InputError
 from ..gemm.problem import PROBLEM_FIELDS, Problem, parse_problem
@@ -52,7 +53,7 @@ def pairs_in(paths: Iterable[Path]) -> set[Pair]:
     return {(problem.n, problem.k) for path in paths for problem in read_problems(path)}
 
 
-def _find_table(path: Path, lines: list[str]) -> tuple["csv._reader", list[str], int]:
+def _find_table(path: Path, lines: list[str]) -> tuple[Any, list[str], int]:
     """The header is the first line that some separator splits into cells that include M, N and K."""
     for number, line in enumerate(lines[:100], start=1):
         for separator in _SEPARATORS:

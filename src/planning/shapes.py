@@ -46,7 +46,10 @@ _TRANSFORMERS = {
     "gpt2-large": Transformer(1280, 5120, 20, 20, 64, 50257, gated=False),
     "minilm": Transformer(384, 1536, 12, 12, 32, 30522, gated=False),
 }
-_TOKENS = (1, 1, 2, 4, 8, 16, 16, 24, 32, 48, 64, 64, 96, 128, 128, 192, 256, 384, 512, 512, 768, 1024, 1024, 2048, 4096, 4096, 8192)  # fmt: skip
+_TOKENS = (
+    1, 1, 2, 4, 8, 16, 16, 24, 32, 48, 64, 64, 96, 128, 128, 192, 256,
+    384, 512, 512, 768, 1024, 1024, 2048, 4096, 4096, 8192,
+)  # fmt: skip
 _MAX_FLOPS = 1.2e12
 # Timing costs as much as the product, so larger problems are drawn less often.
 _CHEAP_FLOPS = 1e11
@@ -141,9 +144,9 @@ def training_shapes(count: int, seed: int, excluded: Collection[Pair] = ()) -> l
 
 
 def held_out_shapes(count: int, seed: int, excluded: Collection[Pair] = ()) -> list[Shape]:
-    """Log-uniform sizes, evenly over the bands of M. In half, N and K are multiples of 32; in half, only of 8.
+    """Log-uniform sizes, evenly over the bands of M, no two with the same (N, K) pair.
 
-    No two share an (N, K) pair. Any first few are as balanced as the whole list.
+    In half, N and K are multiples of 32; in half, only of 8. Any first few are as balanced as the whole.
     """
     random = np.random.default_rng(seed)
     taken = set(excluded)

@@ -43,7 +43,8 @@ def kernels(family: Family) -> Columns:
     depths = max_stages(shallow, family) - 1
     rows = np.repeat(np.arange(len(depths)), depths)
     first_of_row = np.repeat(np.cumsum(depths) - depths, depths)
-    return take(shallow, rows) | {"stages": 2 + np.arange(len(rows)) - first_of_row}
+    stages = 2 + np.arange(len(rows)) - first_of_row
+    return _keep_valid(take(shallow, rows) | {"stages": stages}, family)
 
 
 def launches(columns: Columns, family: Family) -> Columns:

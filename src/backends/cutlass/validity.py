@@ -37,6 +37,12 @@ def _multicast_slices_align(c: Columns, family: Family) -> Array:
     return a_aligned & ((c["tile_n"] * row_bytes) % (128 * c["cluster_m"]) == 0)
 
 
+def _stages_fill_swizzle_pattern(c: Columns, family: Family) -> Array:
+    k_major = np.where(c["swap_ab"], family.layout[0] == "T", family.layout[1] == "N")
+    one_atom = k_major & (c["tile_n"] == 8) & (c["tile_k"] * ELEMENT_BYTES[family.dtype] <= 128)
+    return ~one_atom | (c["stages"] % 2 == 0)
+
+
 RULES = (
     Rule(
         "tile_m",
@@ -63,6 +69,11 @@ RULES = (
         "stages",
         "the pipeline loads one stage while it multiplies another, so it needs at least 2",
         lambda c, _: c["stages"] >= 2,
+    ),
+    Rule(
+        "even_stages",
+        "a stage of 8 rows by at most 128 bytes is half of CuTe's swizzle pattern, so they come in pairs",
+        _stages_fill_swizzle_pattern,
     ),
     Rule(
         "cooperative_rows",

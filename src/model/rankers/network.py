@@ -45,7 +45,7 @@ def standardiser(features: Array) -> tuple[Array, Array]:
 
 
 def solve_ridge(inputs: Array, targets: Array, weights: Array, penalty: float) -> tuple[Array, Array]:
-    """Weighted least squares with an unpenalised intercept: coefficients as (input, target), and intercepts."""
+    """Weighted least squares. Returns coefficients as (input, target), and unpenalised intercepts."""
     input_mean, target_mean = (np.average(values, axis=0, weights=weights) for values in (inputs, targets))
     centred = inputs - input_mean
     weighted = centred.T * weights

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint model report
+
+run: .venv/installed
+	$(BIN)/gemmpick select 4096 4096 4096
+	$(BIN)/gemmpick serve --host 127.0.0.1 --port 8000
+
+test: .venv/installed-test
+	$(BIN)/pytest
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typing && ln -sfn ../../src build/typing/gemmpick
+	MYPYPATH=build/typing $(BIN)/mypy -p gemmpick
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache
+
+# Rebuilds the shipped model from datasets/train. It needs the torch extra.
+model: .venv/installed
+	$(BIN)/gemmpick features --out runs/features.parquet
+	$(BIN)/gemmpick train --features runs/features.parquet --ranker mlp --val-frac 0 --out src/model/h100-sxm.npz
+
+# Rebuilds the published report from datasets/eval.
+report: .venv/installed
+	$(BIN)/gemmpick eval report --dir datasets/eval/reference --dir datasets/eval/held_out \
+		--dir datasets/eval/whole_space --out docs/report.html --plot docs/speedup.png
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-test: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[test,lint,nvmmh]'
+	touch $@

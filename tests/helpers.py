@@ -1,0 +1,70 @@
+"""Shared by the tests, and importable by the worker processes that they start."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from gemmpick.autotuner.records import CURRENT, HEARTBEAT, OK, WRONG, Device, Outcome
+from gemmpick.backends.cutlass.config import CutlassConfig
+
+ROOT = Path(__file__).parents[1]
+COOPERATIVE = {
+    "tile_m": 128,
+    "tile_n": 256,
+    "tile_k": 64,
+    "cluster_m": 2,
+    "stages": 4,
+    "schedule": "cooperative",
+}
+NARROW = {"tile_m": 64, "tile_n": 16, "tile_k": 128, "stages": 5, "schedule": "plain", "swap_ab": True}
+
+
+def narrow(stages):
+    return CutlassConfig(**NARROW | {"stages": stages})
+
+
+def gemmpick_command(*arguments, status=0, program=("-m", "gemmpick.cli"), **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, (*program, *arguments))], capture_output=True, text=True, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout + done.stderr
+
+
+class ScriptedRunner:
+    """Misbehaves on the kernels whose number of stages is a key of `faults`."""
+
+    preload = (__name__,)
+    needs_builds = False
+
+    def __init__(self, faults=None, index=0, pause_s=0):
+        self.faults, self.pause_s = faults or {}, pause_s
+        self.device = Device(index, "h100-sxm", "scripted", "none")
+
+    def start(self):
+        if "start" in self.faults:
+            raise RuntimeError(self.faults["start"])
+
+    def measure(self, job, progress):
+        if self.faults.get("memory") == job.problem.m:
+            raise MemoryError("out of memory")
+        time.sleep(self.pause_s)
+        outcomes = []
+        for index, contender in enumerate(job.contenders):
+            progress[CURRENT], progress[HEARTBEAT] = index, progress[HEARTBEAT] + 1
+            stages = getattr(contender.config, "stages", 0)
+            match self.faults.get(stages):
+                case "exit":
+                    os._exit(7)
+                case "raise":
+                    raise RuntimeError("CUDA error 700")
+                case "hang":
+                    time.sleep(600)
+                case "wrong":
+                    outcomes.append(Outcome(WRONG, error="differs"))
+                case _:
+                    outcomes.append(Outcome(OK, 10.0 + stages, 12.0 + stages, 20))
+        return outcomes

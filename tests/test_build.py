@@ -1,0 +1,151 @@
+"""The build cache, on a small stand-in for a back end, and a few real CUTLASS kernels."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import narrow
+
+import gemmpick
+from gemmpick.autotuner.timer import build_timer
+from gemmpick.backends import nvcc
+from gemmpick.backends.base import Builder, Source, launch_header
+from gemmpick.backends.build import build_batch, kernel_key, make_batches
+from gemmpick.backends.cache import BuildCache, cache_key
+from gemmpick.backends.cutlass import CUTLASS
+from gemmpick.backends.cutlass.source import include_dir
+from gemmpick.backends.launch import Call, load_library
+from gemmpick.gemm.errors import GemmpickError
+from gemmpick.gemm.problem import Family
+from gemmpick.planning.pools import random_kernels
+from gemmpick.workflows.emit import emit_source
+
+FAMILY = Family()
+BROKEN = narrow(13)
+
+
+def tiny_source(configs, _family):
+    text = launch_header()
+    for config in configs:
+        text += f"""
+            static_assert({config.stages} != {BROKEN.stages}, "unlucky");
+            extern "C" __global__ void {config.name}_entry(int* out) {{ *out = 1; }}
+            extern "C" __attribute__((visibility("default"))) const GemmpickKernel {config.name} =
+                {{nullptr, nullptr, nullptr, sizeof(GemmpickCall) + {config.stages}}};"""
+    return Source(text, tuple(config.name for config in configs))
+
+
+TINY = Builder(CUTLASS.parse, tiny_source, CUTLASS.batch_order)
+
+
+@pytest.mark.nvcc
+def test_one_bad_kernel_does_not_sink_its_batch(tmp_path, monkeypatch):
+    batch = [narrow(2), narrow(3), BROKEN]
+    builds = build_batch(TINY, batch, FAMILY, BuildCache(tmp_path / "made"))
+    assert "unlucky" in builds[BROKEN].error
+    assert [builds[config].smem_bytes for config in batch[:2]] == [
+        ctypes.sizeof(Call) + 2,
+        ctypes.sizeof(Call) + 3,
+    ]
+    assert builds[narrow(2)].registers > 0
+
+    shutil.move(tmp_path / "made", tmp_path / "copied")
+    monkeypatch.setattr(nvcc, "compile_library", None)
+    assert build_batch(TINY, batch, FAMILY, BuildCache(tmp_path / "copied")) == builds
+
+
+@pytest.mark.nvcc
+def test_a_damaged_entry_counts_as_missing(tmp_path):
+    build = build_batch(TINY, [narrow(2)], FAMILY, BuildCache(tmp_path))[narrow(2)]
+    key = kernel_key(TINY, narrow(2), FAMILY)
+    entry, library = next(tmp_path.rglob("*.json")), next(tmp_path.rglob("*.so"))
+    for path in (entry, library):
+        whole = path.read_bytes()
+        for damaged in (b"", whole[: len(whole) // 2], whole.replace(b"cutlass", b"cutlasx")):
+            path.unlink()
+            path.write_bytes(damaged)
+            assert BuildCache(tmp_path).get(key) is None
+        path.write_bytes(whole)
+    assert BuildCache(tmp_path).get(key) == build
+
+
+@pytest.mark.nvcc
+def test_a_time_out_ends_the_compiler_and_is_not_cached(tmp_path):
+    cache, started = BuildCache(tmp_path), time.monotonic()
+    assert (
+        "more than 0.3 s" in build_batch(CUTLASS, [narrow(2)], FAMILY, cache, timeout_s=0.3)[narrow(2)].error
+    )
+    assert time.monotonic() - started < 20
+    assert cache.get(kernel_key(CUTLASS, narrow(2), FAMILY)) is None
+
+
+@pytest.mark.nvcc
+def test_the_key_covers_source_flags_toolchain_and_host(monkeypatch):
+    source = CUTLASS.source([narrow(2)], FAMILY)
+    assert cache_key(replace(source, search_flags=("-I/elsewhere",))) == cache_key(source)
+    assert kernel_key(CUTLASS, replace(narrow(2), early_launch=True), FAMILY) == cache_key(source)
+    changes = [{}, {"text": source.text + " "}, {"flags": ()}, {"header_version": "CUTLASS 9"}]
+    keys = [cache_key(replace(source, **change)) for change in changes]
+    for name in ("platform.machine", "gemmpick.backends.nvcc.version"):
+        monkeypatch.setattr(name, lambda: "other")
+        keys.append(cache_key(source))
+    assert len(set(keys)) == 6
+
+
+def test_a_missing_nvcc_is_named(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(GemmpickError, match="nvcc is not on PATH"):
+        nvcc.executable()
+
+
+def test_only_batches_that_need_the_extended_shapes_get_them():
+    kernels = [replace(narrow(2), tile_n=width) for width in (16, 48, 64, 144, 256)]
+    batches = make_batches(CUTLASS, kernels)
+    assert [[config.tile_n for config in batch] for batch in batches] == [[16, 64, 256], [48, 144]]
+    assert ["EXTENDED" in " ".join(CUTLASS.source(batch, FAMILY).flags) for batch in batches] == [False, True]
+
+
+@pytest.mark.nvcc
+def test_the_timer_compiles(tmp_path):
+    assert load_library(build_timer(BuildCache(tmp_path))).timer_run
+
+
+@pytest.mark.nvcc
+def test_random_valid_kernels_build_with_the_estimated_resources(tmp_path):
+    family = Family("fp16", "NT", "fp16")
+    sample = random_kernels(family, 12, np.random.default_rng(7), stratified=True)
+    batch = make_batches(CUTLASS, sample, size=3)[0]
+    builds = build_batch(CUTLASS, batch, family, BuildCache(tmp_path))
+    assert [builds[kernel].error for kernel in batch] == [""] * len(batch)
+    assert [builds[kernel].smem_bytes for kernel in batch] == CUTLASS.hardware(
+        CUTLASS.to_columns(batch), family
+    ).smem_bytes.tolist()
+
+
+@pytest.mark.nvcc
+def test_an_emitted_file_builds_with_its_own_command(tmp_path):
+    emit_source(gemmpick.select(16, 2048, 2048), tmp_path / "my kernel.cu")
+    command = re.search(r"^//\s+(nvcc .*)$", (tmp_path / "my kernel.cu").read_text(), re.MULTILINE)[1]
+    subprocess.run(
+        command,
+        shell=True,
+        check=True,
+        cwd=tmp_path,
+        env=os.environ | {"CUTLASS_DIR": str(include_dir().parent)},
+    )
+    assert (
+        ctypes.CDLL(str(tmp_path / "libmy kernel.so")).gemmpick_gemm(None, None, None, 0, 8, 8, None, 0, None)
+        == -1
+    )
+
+
+def test_a_file_name_cannot_leave_the_comment():
+    text = CUTLASS.emit(narrow(2), gemmpick.select(8, 8, 8).problem, "a\n#error $(x)`y`\\.cu")
+    assert "#error" not in text
+    assert "'a__error __x__y__.cu'" in text

@@ -1,0 +1,98 @@
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import COOPERATIVE, NARROW
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gemmpick.backends import parse_config
+from gemmpick.gemm.gpu import GPUS, H100_SXM
+from gemmpick.gemm.problem import Family, make_problem
+from gemmpick.model.candidates import Candidates
+from gemmpick.model.estimates import Estimator
+from gemmpick.model.features import FEATURES, Extractor
+from gemmpick.planning.pools import random_kernels, with_launches
+from gemmpick.workflows.featurise import feature_table, labelled
+
+FAMILY = Family()
+SAMPLE = Candidates(
+    with_launches(random_kernels(FAMILY, 40, np.random.default_rng(0), True), FAMILY)
+).hardware(FAMILY)
+
+
+def estimator(fields, gpu=H100_SXM):
+    return Estimator(Candidates([parse_config(fields)]).hardware(FAMILY), gpu, FAMILY)
+
+
+def test_waves_count_only_the_sms_that_clusters_fill():
+    sizes = 128 * 16, 256 * 8, 512  # 128 tiles
+    assert estimator(COOPERATIVE).of_sizes(*sizes).waves == 1
+    assert estimator(COOPERATIVE | {"cluster_m": 4}).of_sizes(*sizes).waves == 2
+    assert estimator(COOPERATIVE, GPUS["h100-pcie"]).of_sizes(*sizes).waves == 2
+
+
+def test_swapping_puts_the_narrow_side_along_m():
+    assert estimator(NARROW).of_sizes(16, 640, 128).tiles.ravel().tolist() == [1, 10]
+    assert estimator(NARROW | {"swap_ab": False}).of_sizes(16, 640, 128).size_fill.ravel().tolist() == [
+        0.25,
+        1,
+    ]
+
+
+def test_swizzle_and_clusters_pad_the_grid():
+    padded = estimator(COOPERATIVE | {"swizzle": 4}).of_sizes(128 * 9, 256 * 5, 64).padded_tiles
+    assert padded.ravel().tolist() == [16, 8]
+
+
+def test_multicast_saves_l2_traffic_and_small_operands_come_from_dram_once():
+    alone, paired = (
+        estimator(COOPERATIVE | {"cluster_m": side}).of_sizes(1024, 1024, 512) for side in (1, 2)
+    )
+    operand_bytes = 1024 * 512 * 2
+    assert alone.l2_bytes == (4 + 8) * operand_bytes
+    assert paired.l2_bytes == (4 + 4) * operand_bytes
+    assert alone.dram_bytes == paired.dram_bytes == 2 * operand_bytes
+
+
+def test_occupancy_follows_shared_memory_and_registers():
+    assert [estimator(NARROW | {"stages": stages}).blocks_per_sm for stages in (3, 5, 6)] == [3, 2, 1]
+    assert estimator(NARROW | {"stages": 3, "schedule": "pingpong"}).blocks_per_sm == 1
+
+
+SIZE = st.integers(1, 20_000) | st.integers(1, 2**31 - 1)
+
+
+@pytest.mark.filterwarnings("error")
+@given(SIZE, SIZE, SIZE)
+def test_training_and_serving_get_the_same_finite_features(m, n, k):
+    extractor = Extractor(SAMPLE, H100_SXM, FAMILY)
+    served, _ = extractor(m, n, k)
+    trained, _ = extractor(*(np.full(len(SAMPLE), size) for size in (m, n, k)))
+    assert served.shape == (len(FEATURES), len(SAMPLE))
+    assert np.isfinite(served).all()
+    np.testing.assert_allclose(trained, served, rtol=1e-4, atol=1e-5)
+
+
+def measurements(**columns):
+    configs = [parse_config(NARROW | {"stages": stages}) for stages in (2, 3, 4)]
+    shared = {"problem": make_problem(8, 64, 64), "gpu": "h100-sxm", "protocol": "sweep-1", "launches": 20}
+    return pd.DataFrame(
+        shared
+        | {"config": configs, "status": "ok", "us": 10.0, "spaced_us": 12.0, "anchor_us": 20.0}
+        | columns
+    )
+
+
+def test_labels_are_corrected_for_clock_drift_and_a_failure_is_never_one():
+    rows = labelled(
+        measurements(us=[10.0, 11.0, 1.0], anchor_us=[20.0, 22.0, 20.0], status=["ok", "ok", "wrong"])
+    )
+    np.testing.assert_allclose(rows["us"], [10, 10, np.nan])
+    assert rows["faulty"].tolist() == [False, False, True]
+
+
+def test_training_leaves_out_the_pairs_that_evaluation_has():
+    training = pd.concat([measurements(), measurements(problem=make_problem(8, 128, 64))], ignore_index=True)
+    table, _, left_out = feature_table(training, measurements(problem=make_problem(99, 64, 64)))
+    assert left_out == 3
+    assert {problem.n for problem in table.loc[table["split"] == "train", "problem"]} == {128}

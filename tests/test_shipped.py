@@ -1,0 +1,64 @@
+"""The shipped data and model are what the docs say that they are."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+import gemmpick
+from gemmpick.autotuner.datasets import (
+    DATASETS,
+    HELD_OUT_SUITE,
+    REFERENCE_SUITE,
+    TRAINING_DATA,
+    sound_kernels,
+)
+from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS
+from gemmpick.eval.experiment import Experiment
+from gemmpick.model.store import load_model
+from gemmpick.model.table import data_hash, timed_rows, to_examples
+from gemmpick.planning.shape_files import pairs_in
+from gemmpick.workflows.featurise import feature_table
+
+
+def test_no_suite_pair_is_in_the_training_data_or_the_model(training_data):
+    suites = pairs_in([REFERENCE_SUITE, HELD_OUT_SUITE])
+    assert not suites & {(problem.n, problem.k) for problem in training_data["problem"].unique()}
+    assert not suites & set(map(tuple, load_model().sizes[:, 1:].tolist()))
+
+
+def test_the_training_data_is_real_and_of_the_stated_size(training_data):
+    timed = training_data[training_data["status"] == "ok"]
+    assert 150_000 <= len(timed) <= 4_900_000 / 20
+    assert len(sound_kernels([TRAINING_DATA])) >= 400
+    assert timed["problem"].nunique() == (timed["config"] == DEFAULT_CUBLAS).sum() >= 1500
+    assert set(timed["device_name"]) == {"NVIDIA H100 80GB HBM3"}
+    assert sum(path.stat().st_size for path in DATASETS.rglob("*")) < 20e6
+
+
+def test_the_model_was_trained_on_that_data(training_data):
+    model = load_model()
+    assert model.data_hash == data_hash(to_examples(timed_rows(feature_table(training_data)[0])))
+    assert set(model.catalogue.configs) <= set(training_data.loc[training_data["status"] == "ok", "config"])
+
+
+def test_the_published_experiments_are_of_this_model():
+    for name in ("reference", "held_out"):
+        proposals, facts = Experiment(DATASETS / "eval" / name).read_proposals()
+        assert facts["models"][0] == load_model().name
+        first = proposals.query("method == 'mlp' and budget == 1")
+        same = [
+            gemmpick.select(p.m, p.n, p.k).best.config == c
+            for p, c in zip(first["problem"], first["config"], strict=True)
+        ]
+        assert np.mean(same) > 0.98  # another BLAS may break a near tie the other way
+
+
+def test_regret_of_rank_on_the_reference_timings(reference_timings):
+    regrets = []
+    for problem, rows in reference_timings.groupby("problem", sort=False):
+        ranking = gemmpick.rank(
+            problem.m, problem.n, problem.k, [asdict(config) for config in rows["config"]]
+        )
+        assert not ranking.rejected
+        regrets.append(1 - rows["us"].min() / rows["us"].iloc[ranking.ranked[0].index])
+    assert np.mean(regrets) <= 0.02
