@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backends.base import Array
 from .features import FEATURES
-from .rankers.base import Ranker
+from .rankers.base import ALL_MEMBERS, Ranker
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,22 @@ class Predictor:
             slice(None) if self.features == FEATURES else np.array([FEATURES.index(f) for f in self.features])
         )
 
-    def members(self, matrix: Array, log_estimate: Array) -> Array:
+    def members(self, matrix: Array, log_estimate: Array, which: slice = ALL_MEMBERS) -> Array:
         """Log times as (ensemble member, timing style, candidate), from an Extractor's output."""
         # Past what it has seen, the ranker's correction stays level and the estimate carries on alone.
         inputs = np.maximum(matrix[self._rows], self.limits[0])
-        log_us = self.ranker.predict(np.minimum(inputs, self.limits[1], out=inputs))
+        log_us = self.ranker.predict(np.minimum(inputs, self.limits[1], out=inputs), which)
         return log_us + log_estimate if "log_estimate_us" in self.features else log_us
 
     def log_us(self, matrix: Array, log_estimate: Array) -> Array:
         """As (timing style, candidate)."""
         members = self.members(matrix, log_estimate)
-        return members[0] if len(members) == 1 else members.mean(axis=0)
+        return members[0] if len(members) == 1 else members.sum(axis=0) / len(members)
+
+    def member_score(self, turn: int, matrix: Array, log_estimate: Array) -> Array:
+        """The pick score from one member, taken in turn: rougher than the ensemble's, and quicker."""
+        member = turn % self.ranker.size
+        return pick_score(self.members(matrix, log_estimate, slice(member, member + 1))[0])
 
 
 def pick_score(log_us: Array) -> Array:

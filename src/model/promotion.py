@@ -1,20 +1,23 @@
 """Chooses the catalogue from the training data."""
 
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 
 from ..backends.base import Array, Config
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Problem
-from ..gemm.request import MAX_TOP_K
 from .candidates import Candidates
 from .catalogue import M_EDGES, Catalogue
 from .features import Extractor
 from .predictor import Predictor, pick_score
 
-SHORTLIST_SIZE = MAX_TOP_K
+SHORTLIST_SIZE = 128
 _ENTRANTS = 700
-_PROBLEMS_PER_RANGE = 300
+_PROBLEMS_PER_RANGE = 500
+_M_RANGES = list(pairwise((0, *M_EDGES, 4 * M_EDGES[-1])))
 
 
 def greedy_cover(log_us: Array, count: int, incumbent: Array | None = None) -> list[int]:
@@ -31,13 +34,21 @@ def greedy_cover(log_us: Array, count: int, incumbent: Array | None = None) -> l
     return chosen
 
 
+def probes(problems: Sequence[Problem], m_range: int, count: int, random: np.random.Generator) -> Iterator[tuple[int, int, int]]:
+    """Sizes to ask the model about: the training problems' own (N, K) pairs, with M drawn from the range."""
+    low, high = _M_RANGES[m_range]
+    for index in random.permutation(len(problems))[:count]:
+        m = high if random.random() < 0.2 else int(random.integers(low + 1, high + 1))
+        yield m, problems[index].n, problems[index].k
+
+
 def choose_catalogue(
     table: pd.DataFrame, predictor: Predictor, gpu: Gpu, keep: tuple[Config, ...] = ()
 ) -> Catalogue:
     """For each range of M, the winners that together are predicted to cover it best.
 
-    No problem was timed on every kernel, so the model fills in the rest. It is asked about the training
-    problems' own (N, K) pairs, with M drawn from the range. `keep` were verified for an earlier model.
+    No problem was timed on every kernel, so the model fills in the rest. `keep` were verified for an
+    earlier model.
     """
     random = np.random.default_rng(0)
     codes, configs = pd.factorize(table["config"])
@@ -53,16 +64,14 @@ def choose_catalogue(
 
     places: dict[Config, int] = {}
     shortlists = []
-    for low, high in zip((0, *M_EDGES), (*M_EDGES, 4 * M_EDGES[-1]), strict=True):
+    for m_range, (low, high) in enumerate(_M_RANGES):
         distance = np.maximum(np.maximum(np.log(low + 1) - log_m, log_m - np.log(high)), 0)
         wins = np.bincount(codes[timed], np.exp(-excess / 0.03 - 2 * distance)[timed], len(configs))
         ranked = [configs[code] for code in np.argsort(-wins, kind="stable") if verified[code]]
         entrants = list(dict.fromkeys([*ranked[:_ENTRANTS], *(c for c in keep if c.kernel not in faulty)]))
         extractor = Extractor(Candidates(entrants).hardware(family), gpu, family)
-        scores = []
-        for index in random.permutation(len(problems))[:_PROBLEMS_PER_RANGE]:
-            m = high if random.random() < 0.2 else int(random.integers(low + 1, high + 1))
-            scores.append(pick_score(predictor.log_us(*extractor(m, problems[index].n, problems[index].k))))
+        asked = probes(problems, m_range, _PROBLEMS_PER_RANGE, random)
+        scores = [pick_score(predictor.log_us(*extractor(*sizes))) for sizes in asked]
         chosen = greedy_cover(np.array(scores), SHORTLIST_SIZE)
         shortlists.append(tuple(places.setdefault(entrants[column], len(places)) for column in chosen))
     return Catalogue(tuple(places), M_EDGES, tuple(shortlists))

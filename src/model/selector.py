@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
+from functools import partial
 from math import exp
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +24,8 @@ from .store import Model
 from .whole_space import search
 
 MAX_CANDIDATES = 10_000
+_FAVOURITES = 12  # of a shortlist, that the scout hands to the ensemble
+_FINDS = 500  # of the whole space, that one member hands to the ensemble
 # The best-looking of 200,000 unmeasured kernels is partly the model's luckiest error, so one of them must
 # be predicted this much faster than the catalogue's to displace it.
 _UNVERIFIED_MARGIN = 0.03
@@ -30,6 +34,13 @@ _TIMED_ALIKE = {"bf16": "fp16", "fp16": "bf16"}
 
 LookUp = Callable[[Problem, Gpu], Sequence[tuple[Config, float]]]
 """The checked configurations for a problem, best first, with their back-to-back times."""
+
+
+class _Choice(NamedTuple):
+    config: Config
+    score: float
+    us: float
+    features: Array
 
 
 class Selector:
@@ -45,25 +56,16 @@ class Selector:
         problem, gpu, options = request.problem, request.gpu, request.options
         backends = _able_backends(request)
         candidates, extractor = self._shortlist(request, backends)
-        verified_count = len(candidates)
-        if options.scope == "full":
-            found = [c for name in backends for c in search(name, problem, gpu, self._score, options.top_k)]
-            candidates = Candidates(list(dict.fromkeys([*candidates.configs, *found])))
-            extractor = Extractor(candidates.hardware(problem.family), gpu, problem.family)
         matrix, log_estimate = extractor(problem.m, problem.n, problem.k)
-        log_us = self.model.predictor.log_us(matrix, log_estimate)
-        score = pick_score(log_us)
-        if (unfit := candidates.unfit(problem)) is not None:
-            score[unfit] = np.inf
+        choices = self._best_of(candidates, matrix, log_estimate, request)
         if options.scope == "full":
-            score[verified_count:] += _UNVERIFIED_MARGIN
-        rows = [row for row in score.argsort(kind="stable")[: options.top_k].tolist() if score[row] < np.inf]
-        if not rows:
+            choices = sorted([*choices, *self._beyond(candidates, request, backends)], key=lambda c: c.score)
+        if not choices:
             field = "M" if problem.m >= problem.n else "N"
             raise InputError(field, f"too large for any kernel ({candidates.rejections(problem)[0]})")
 
-        times = [exp(log_us[BACK_TO_BACK, row]) for row in rows]
-        picks = [_pick(candidates.configs[row], us, "model") for row, us in zip(rows, times, strict=True)]
+        first = choices[0]
+        picks = [_pick(choice.config, choice.us, "model") for choice in choices[: options.top_k]]
         warnings = self._warnings(problem, gpu)
         if self.look_up:
             measured = [
@@ -71,10 +73,10 @@ class Selector:
             ]
             known = {pick.config for pick in measured}
             picks = [*measured, *(pick for pick in picks if pick.config not in known)][: options.top_k]
-        if rows[0] >= verified_count and picks[0].source == "model":
+        if options.scope == "full" and picks[0].source == "model" and first.config not in self.model.catalogue.configs:
             warnings += ("the pick is outside the catalogue: check its result before relying on it",)
         cublas = self.model.cublas
-        cublas_us = round(times[0] * exp(cublas.log_ratio(matrix[:, rows[0]])), 3) if cublas else None
+        cublas_us = round(first.us * exp(cublas.log_ratio(first.features)), 3) if cublas else None
         return Selection(problem, picks[0], tuple(picks[1:]), cublas_us, warnings, self.model.name)
 
     def rank(self, request: Request, given: object) -> Ranking:
@@ -109,11 +111,41 @@ class Selector:
 
     def log_us(self, configs: Sequence[Config], problem: Problem, gpu: Gpu) -> Array:
         """Of valid configurations, as (timing style, candidate)."""
-        extractor = Extractor(Candidates(configs).hardware(problem.family), gpu, problem.family)
-        return self.model.predictor.log_us(*extractor(problem.m, problem.n, problem.k))
+        return self.model.predictor.log_us(*_features(configs, problem, gpu))
 
-    def _score(self, matrix: Array, log_estimate: Array) -> Array:
-        return pick_score(self.model.predictor.log_us(matrix, log_estimate))
+    def _best_of(self, candidates: Candidates, matrix: Array, log_estimate: Array, request: Request) -> list[_Choice]:
+        """The best `top_k` of the candidates that can run the problem."""
+        scout, top_k = self.model.scout, request.options.top_k
+        rows = pick_score(scout.log_us(matrix, log_estimate)).argsort() if scout else np.arange(len(candidates))
+        if (unfit := candidates.unfit(request.problem)) is not None:
+            rows = rows[~np.isin(rows, unfit)]
+        # The scout's favourites are ranked by themselves, so that asking for more never changes the pick.
+        chosen: list[_Choice] = []
+        for group in (rows[:_FAVOURITES], rows[_FAVOURITES:]) if scout else (rows,):
+            if len(chosen) < top_k:
+                configs = [candidates.configs[row] for row in group.tolist()]
+                chosen += self._ranked(configs, matrix.take(group, axis=1), log_estimate[group], top_k - len(chosen))
+        return chosen
+
+    def _ranked(self, configs: Sequence[Config], matrix: Array, log_estimate: Array, count: int) -> list[_Choice]:
+        if not configs:
+            return []
+        log_us = self.model.predictor.log_us(matrix, log_estimate)
+        score = pick_score(log_us)
+        return [
+            _Choice(configs[row], score.item(row), exp(log_us.item(BACK_TO_BACK, row)), matrix[:, row])
+            for row in score.argsort(kind="stable")[:count].tolist()
+        ]
+
+    def _beyond(self, shortlist: Candidates, request: Request, backends: tuple[str, ...]) -> list[_Choice]:
+        """The best of the whole space that are not on the shortlist."""
+        problem, gpu, known = request.problem, request.gpu, set(shortlist.configs)
+        score = partial(self.model.predictor.member_score, 0)
+        found = [c for name in backends for c in search(name, problem, gpu, score, _FINDS) if c not in known]
+        if not found:
+            return []
+        choices = self._ranked(found, *_features(found, problem, gpu), request.options.top_k)
+        return [choice._replace(score=choice.score + _UNVERIFIED_MARGIN) for choice in choices]
 
     def _shortlist(self, request: Request, backends: tuple[str, ...]) -> tuple[Candidates, Extractor]:
         family, m_range = request.problem.family, self.model.catalogue.range_of(request.problem.m)
@@ -147,6 +179,10 @@ class Selector:
         if in_bytes + problem.m * problem.n * ELEMENT_BYTES[problem.out_dtype] > gpu.memory_bytes:
             warnings.append(f"the operands do not fit in the memory of one {gpu.name}")
         return tuple(warnings)
+
+
+def _features(configs: Sequence[Config], problem: Problem, gpu: Gpu) -> tuple[Array, Array]:
+    return Extractor(Candidates(configs).hardware(problem.family), gpu, problem.family)(problem.m, problem.n, problem.k)
 
 
 def _pick(config: Config, us: float, source: str) -> Pick:

@@ -34,6 +34,7 @@ class Model:
     data_hash: str
     sizes: Array  # (problem, 3): M, N and K of all that training saw, validation included
     predictor: Predictor
+    scout: Predictor | None  # an ensemble's quick stand-in, which narrows a shortlist for it
     cublas: CublasPredictor | None  # None if the data had no cuBLASLt timings
     catalogue: Catalogue
     training: Mapping[str, Any]  # the recipe and the quality reports
@@ -43,11 +44,12 @@ def save_model(model: Model, path: Path) -> None:
     header = {name: getattr(model, name) for name in ("name", "gpu", "families", "data_hash", "training")}
     header |= {"format_version": FORMAT_VERSION, "features": model.predictor.features}
     header |= {"storage": model.predictor.ranker.storage, "catalogue": asdict(model.catalogue)}
-    arrays = {"sizes": model.sizes, "limits": model.predictor.limits}
-    arrays |= {f"ranker.{name}": values for name, values in model.predictor.ranker.arrays.items()}
-    arrays |= {
-        f"cublas.{name}": values for name, values in (model.cublas.arrays if model.cublas else {}).items()
-    }
+    parts: dict[str, Mapping[str, Array]] = {"cublas": model.cublas.arrays} if model.cublas else {}
+    for role, predictor in (("ranker", model.predictor), ("scout", model.scout)):
+        if predictor:
+            parts[role] = {"limits": predictor.limits, **predictor.ranker.arrays}
+    arrays = {f"{role}.{name}": values for role, part in parts.items() for name, values in part.items()}
+    arrays["sizes"] = model.sizes
     header["checksum"] = _checksum(header, arrays)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -79,6 +81,10 @@ def load_model(path: Path = SHIPPED_MODEL) -> Model:
             name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)
         }
 
+    def predictor(stored: dict[str, Array]) -> Predictor:
+        limits = stored.pop("limits")
+        return Predictor(LOADERS[header["storage"]](stored), tuple(header["features"]), limits)
+
     listed = header["catalogue"]
     return Model(
         name=header["name"],
@@ -86,9 +92,8 @@ def load_model(path: Path = SHIPPED_MODEL) -> Model:
         families=tuple(header["families"]),
         data_hash=header["data_hash"],
         sizes=arrays["sizes"],
-        predictor=Predictor(
-            LOADERS[header["storage"]](part("ranker.")), tuple(header["features"]), arrays["limits"]
-        ),
+        predictor=predictor(part("ranker.")),
+        scout=predictor(part("scout.")) if part("scout.") else None,
         cublas=CublasPredictor(part("cublas.")) if part("cublas.") else None,
         catalogue=Catalogue(
             tuple(map(parse_config, listed["configs"])),

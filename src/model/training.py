@@ -20,6 +20,7 @@ from .rankers.base import BACK_TO_BACK, Examples, Ranker, Recipe
 from .rankers.mlp import fit_mlp
 from .rankers.network import fit_ridge
 from .rankers.trees import fit_trees
+from .scout import distil_scout
 from .store import Model
 from .table import data_hash, timed_rows, to_examples
 
@@ -57,7 +58,7 @@ def check_recipe(recipe: Recipe) -> None:
 def fit_predictor(timed: pd.DataFrame, recipe: Recipe, initial: Model | None = None) -> Predictor:
     features = FEATURE_SETS[recipe.feature_set]
     examples = to_examples(timed, features)
-    limits = np.array([examples.features.min(axis=0), examples.features.max(axis=0)])[..., None]
+    limits = examples.limits
     if initial:
         if recipe.ranker == "ridge":
             raise InputError("--init-model", "ridge is solved exactly, so it has nothing to fine-tune")
@@ -113,6 +114,10 @@ def train(
     if initial:
         sizes = np.concatenate([sizes, initial.sizes])
         families.update(initial.families)
+    # A failure counts against a kernel on whichever side of the split it happened.
+    evidence = pd.concat([fitted, validation[validation["faulty"]]])
+    catalogue = choose_catalogue(evidence, predictor, gpu, initial.catalogue.configs if initial else ())
+    needs_scout = predictor.ranker.size > 1 and recipe.feature_set == "full"
     weights = hashlib.sha256(b"".join(values.tobytes() for values in predictor.ranker.arrays.values()))
     return Model(
         name=f"{recipe.ranker}-{gpu.name}-{weights.hexdigest()[:8]}",
@@ -122,13 +127,8 @@ def train(
         sizes=np.unique(sizes, axis=0),
         predictor=predictor,
         cublas=_fit_cublas(predictor, timed) or (initial.cublas if initial else None),
-        # A failure counts against a kernel on whichever side of the split it happened.
-        catalogue=choose_catalogue(
-            pd.concat([fitted, validation[validation["faulty"]]]),
-            predictor,
-            gpu,
-            initial.catalogue.configs if initial else (),
-        ),
+        catalogue=catalogue,
+        scout=distil_scout(predictor, catalogue, list(timed["problem"].unique()), gpu) if needs_scout else None,
         training={
             "recipe": asdict(recipe),
             "validation_share": validation_share,

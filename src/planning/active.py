@@ -1,6 +1,7 @@
 """Active plans: the kernels and problems where the model expects a gain or is unsure."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -32,10 +33,7 @@ def propose_kernels(
     finds: dict[Config, None] = {}
     for turn, problem in enumerate(searched):
         # Each search believes one ensemble member, so that the proposals spread over what is in doubt.
-        def believed(matrix: Array, log_estimate: Array, turn: int = turn) -> Array:
-            members = pick_score(predictor.members(matrix, log_estimate))
-            return (members[turn % len(members)] + members.mean(axis=0)) / 2
-
+        believed = partial(predictor.member_score, turn)
         for backend in BACKENDS:
             finds |= dict.fromkeys(
                 c.kernel for c in search(backend, problem, gpu, believed, _FINDS_PER_PROBLEM)

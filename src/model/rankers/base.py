@@ -9,6 +9,7 @@ import numpy as np
 from ...backends.base import Array
 
 BACK_TO_BACK, SPACED = range(2)
+ALL_MEMBERS = slice(None)
 
 
 class Ranker(Protocol):
@@ -20,7 +21,11 @@ class Ranker(Protocol):
     def arrays(self) -> Mapping[str, Array]:
         """All that its loader needs."""
 
-    def predict(self, features: Array) -> Array:
+    @property
+    def size(self) -> int:
+        """The members of its ensemble."""
+
+    def predict(self, features: Array, members: slice = ALL_MEMBERS) -> Array:
         """From (feature, candidate) to (ensemble member, timing style, candidate)."""
 
 
@@ -33,6 +38,10 @@ class Examples:
     log_us: Array  # (row, timing style)
     rough: Array
     group: Array  # the problem's number, ascending
+
+    @property
+    def limits(self) -> Array:
+        return np.array([self.features.min(axis=0), self.features.max(axis=0)])[..., None]
 
     @property
     def residual(self) -> Array:
@@ -52,9 +61,6 @@ class Examples:
     def weight(self) -> Array:
         """Errors matter among the fastest kernels. The slow ones need only stay known as slow."""
         return (0.12 + np.exp(-self.excess.min(axis=1) / 0.15)) * np.where(self.rough, 0.4, 1.0)
-
-    def take(self, rows: Array) -> "Examples":
-        return Examples(*(values[rows] for values in vars(self).values()))
 
 
 @dataclass(frozen=True)

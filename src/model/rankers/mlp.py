@@ -13,9 +13,9 @@ from .network import Layer, Network, standardiser
 
 _LIST_LENGTH = 24
 _LISTS_PER_STEP = 32
-_LEARNING_RATE = 4e-3
-_FINE_TUNING_RATE = 5e-4
-_WEIGHT_DECAY = 0.05
+_LEARNING_RATE = 1e-2
+_FINE_TUNING_RATE = 1e-3
+_WEIGHT_DECAY = 0.04
 _NOISE = 0.02  # differences of log time that matter; the losses are linear above this
 # The picks depend only on differences within a problem. This much of the level keeps the outputs times.
 _LEVEL_WEIGHT = 0.3
@@ -70,7 +70,7 @@ def _fit_member(
     linears = [torch.nn.Linear(*pair) for pair in pairwise(widths)]
     for linear, (weight, bias) in zip(linears, start, strict=False):
         linear.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias[:, 0])})
-    network = torch.nn.Sequential(*[step for linear in linears for step in (linear, torch.nn.ReLU())][:-1])
+    network = torch.nn.Sequential(*[step for linear in linears for step in (linear, torch.nn.SiLU())][:-1])
 
     x, estimate, log_us, weights = (
         torch.tensor(values, dtype=torch.float32)
@@ -98,7 +98,7 @@ def _fit_member(
 def fit_mlp(examples: Examples, recipe: Recipe, initial: Ranker | None) -> Network:
     if isinstance(initial, Network):
         mean, scale = initial.mean, initial.scale
-        starts = [[(w[i], b[i]) for w, b in initial.layers] for i in range(len(initial.layers[0][0]))]
+        starts = [[(w[i], b[i]) for w, b in initial.layers] for i in range(initial.size)]
     else:
         mean, scale = standardiser(examples.features)
         starts = [[]] * recipe.members

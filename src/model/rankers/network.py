@@ -1,11 +1,11 @@
-"""An ensemble of ReLU networks in NumPy. With no hidden layer it is a linear model."""
+"""An ensemble of SiLU networks in NumPy. With no hidden layer it is a linear model."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ...backends.base import Array
-from .base import Examples, Ranker, Recipe
+from .base import ALL_MEMBERS, Examples, Ranker, Recipe
 
 Layer = tuple[Array, Array]
 """Weights as (member, output, input), and biases as (member, output, 1)."""
@@ -18,9 +18,13 @@ class Network:
         self.arrays = dict(arrays)
         self.mean, self.scale = arrays["mean"], arrays["scale"]
         self.layers = [(arrays[f"weight{i}"], arrays[f"bias{i}"]) for i in range(len(arrays) // 2 - 1)]
+        self.size = len(self.layers[0][0])
         # Standardising the inputs is linear, so it folds into the first layer.
         weight, bias = self.layers[0][0] / self.scale, self.layers[0][1]
-        self._folded = [(weight, bias - weight @ self.mean[:, None]), *self.layers[1:]]
+        folded = [(weight, bias - weight @ self.mean[:, None]), *self.layers[1:]]
+        # Hidden values are kept negated, which saves SiLU, x / (1 + exp(-x)), a pass over them.
+        signs = [1, *[-1] * (len(folded) - 1), 1]
+        self._folded = [(w * signs[i] * signs[i + 1], b * signs[i + 1]) for i, (w, b) in enumerate(folded)]
 
     @staticmethod
     def of(mean: Array, scale: Array, layers: Sequence[Layer]) -> "Network":
@@ -29,13 +33,16 @@ class Network:
             arrays |= {f"weight{index}": weight, f"bias{index}": bias}
         return Network({name: np.ascontiguousarray(values, np.float32) for name, values in arrays.items()})
 
-    def predict(self, features: Array) -> Array:
+    def predict(self, features: Array, members: slice = ALL_MEMBERS) -> Array:
         values = features
-        for index, (weight, bias) in enumerate(self._folded):
-            if index:
-                np.maximum(values, 0, out=values)
-            values = weight @ values
-            values += bias
+        with np.errstate(over="ignore"):  # dividing by infinity gives the right limit
+            for index, (weight, bias) in enumerate(self._folded):
+                if index:
+                    gate = np.exp(values)
+                    gate += 1
+                    values /= gate
+                values = weight[members] @ values
+                values += bias[members]
         return values
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...backends.base import Array
-from .base import Examples, Ranker, Recipe
+from .base import ALL_MEMBERS, Examples, Ranker, Recipe
 
 _OBJECTIVES = {"pairwise": "rank:pairwise", "ndcg": "rank:ndcg"}
 # A booster's score is minus the log time, in units of this: two kernels one unit apart differ by 3%.
@@ -14,6 +14,7 @@ _LOG_PER_SCORE = 0.03
 
 class Trees:
     storage = "trees"
+    size = 1
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         from xgboost import Booster  # slow to import, and the shipped model does not need it
@@ -21,7 +22,8 @@ class Trees:
         self.arrays = dict(arrays)
         self.boosters = [Booster(model_file=bytearray(arrays[f"booster{style}"])) for style in range(2)]
 
-    def predict(self, features: Array) -> Array:
+    def predict(self, features: Array, members: slice = ALL_MEMBERS) -> Array:
+        """The trees are one member, so any choice of members is all of them."""
         rows = np.ascontiguousarray(features.T)
         scores = [booster.inplace_predict(rows, predict_type="margin") for booster in self.boosters]
         return np.array([scores]) * -_LOG_PER_SCORE
