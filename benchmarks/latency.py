@@ -44,7 +44,7 @@ def in_process():
     print(f"{'ratio of the medians':<44}{median(ours[BLOCK:]) / median(theirs[BLOCK:]):17.2f}")
     show("gemmpick.select, cached", [elapsed_us(gemmpick.select, *sizes) for sizes in SIZES[-1000:]])
     full = [elapsed_us(gemmpick.select, *sizes, scope="full") / 1e6 for sizes in SIZES[:21]]
-    print(f"scope=full: the first {full[0]:.2f} s, then median {median(full[1:]):.2f} s, worst {max(full[1:]):.2f} s")
+    print(f"scope=full: first {full[0]:.2f} s, median {median(full):.2f} s, worst {max(full):.2f} s")
     print(f"peak memory of this process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000:.0f} MB")
 
 
@@ -53,7 +53,9 @@ def over_http():
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "gemmpick.cli", "serve", "--port", str(port)]
     server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", transport=httpx.HTTPTransport(retries=7), trust_env=False)
+    client = httpx.Client(
+        base_url=f"http://127.0.0.1:{port}", transport=httpx.HTTPTransport(retries=7), trust_env=False
+    )
 
     def post(sizes, **fields):
         client.post("/select", json=dict(zip("MNK", sizes, strict=True), **fields)).raise_for_status()

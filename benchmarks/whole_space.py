@@ -33,7 +33,9 @@ def main(folder: Path = Path("runs/whole_space"), model: Path = SHIPPED_MODEL):
     drawn, full = Pool(drawn_kernels(), gpu, Family()), learned(loaded, gpu, TOP, scope="full")
 
     def oracle(problem):
-        return (Proposal(config, 0) for config in (*loaded.catalogue.configs, *drawn.one_launch_each(problem)))
+        return (
+            Proposal(config, 0) for config in (*loaded.catalogue.configs, *drawn.one_launch_each(problem))
+        )
 
     methods = {
         "full": full,

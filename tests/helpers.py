@@ -1,6 +1,8 @@
 """Shared by the tests, and importable by the worker processes that they start."""
 
+import ctypes
 import os
+import re
 import subprocess
 import sys
 import time
@@ -8,6 +10,8 @@ from pathlib import Path
 
 from gemmpick.autotuner.records import CURRENT, HEARTBEAT, OK, WRONG, Device, Outcome
 from gemmpick.backends.cutlass.config import CutlassConfig
+from gemmpick.backends.cutlass.source import include_dir
+from gemmpick.workflows.emit import emit_source
 
 ROOT = Path(__file__).parents[1]
 COOPERATIVE = {
@@ -32,6 +36,15 @@ def gemmpick_command(*arguments, status=0, program=("-m", "gemmpick.cli"), **opt
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done.stdout + done.stderr
+
+
+def build_emitted(selection, folder):
+    """Builds a pick's source with the command in its opening comment."""
+    emit_source(selection, folder / "my kernel.cu")
+    command = re.search(r"^//\s+(nvcc .*)$", (folder / "my kernel.cu").read_text(), re.MULTILINE)[1]
+    environment = os.environ | {"CUTLASS_DIR": str(include_dir().parent)}
+    subprocess.run(command, shell=True, check=True, cwd=folder, env=environment)
+    return ctypes.CDLL(str(folder / "libmy kernel.so"))
 
 
 class ScriptedRunner:

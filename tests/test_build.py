@@ -1,16 +1,13 @@
 """The build cache, on a small stand-in for a back end, and a few real CUTLASS kernels."""
 
 import ctypes
-import os
-import re
 import shutil
-import subprocess
 import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import narrow
+from helpers import build_emitted, narrow
 
 import gemmpick
 from gemmpick.autotuner.timer import build_timer
@@ -19,12 +16,10 @@ from gemmpick.backends.base import Builder, Source, launch_header
 from gemmpick.backends.build import build_batch, kernel_key, make_batches
 from gemmpick.backends.cache import BuildCache, cache_key
 from gemmpick.backends.cutlass import CUTLASS
-from gemmpick.backends.cutlass.source import include_dir
 from gemmpick.backends.launch import Call, load_library
 from gemmpick.gemm.errors import GemmpickError
 from gemmpick.gemm.problem import Family
 from gemmpick.planning.pools import random_kernels
-from gemmpick.workflows.emit import emit_source
 
 FAMILY = Family()
 BROKEN = narrow(13)
@@ -130,19 +125,8 @@ def test_random_valid_kernels_build_with_the_estimated_resources(tmp_path):
 
 @pytest.mark.nvcc
 def test_an_emitted_file_builds_with_its_own_command(tmp_path):
-    emit_source(gemmpick.select(16, 2048, 2048), tmp_path / "my kernel.cu")
-    command = re.search(r"^//\s+(nvcc .*)$", (tmp_path / "my kernel.cu").read_text(), re.MULTILINE)[1]
-    subprocess.run(
-        command,
-        shell=True,
-        check=True,
-        cwd=tmp_path,
-        env=os.environ | {"CUTLASS_DIR": str(include_dir().parent)},
-    )
-    assert (
-        ctypes.CDLL(str(tmp_path / "libmy kernel.so")).gemmpick_gemm(None, None, None, 0, 8, 8, None, 0, None)
-        == -1
-    )
+    library = build_emitted(gemmpick.select(16, 2048, 2048), tmp_path)
+    assert library.gemmpick_gemm(None, None, None, 0, 8, 8, None, 0, None) == -1
 
 
 def test_a_file_name_cannot_leave_the_comment():

@@ -26,28 +26,25 @@ def estimator(fields, gpu=H100_SXM):
 
 def test_waves_count_only_the_sms_that_clusters_fill():
     sizes = 128 * 16, 256 * 8, 512  # 128 tiles
-    assert estimator(COOPERATIVE).of_sizes(*sizes).waves == 1
-    assert estimator(COOPERATIVE | {"cluster_m": 4}).of_sizes(*sizes).waves == 2
-    assert estimator(COOPERATIVE, GPUS["h100-pcie"]).of_sizes(*sizes).waves == 2
+    assert estimator(COOPERATIVE)(*sizes).waves == 1
+    assert estimator(COOPERATIVE | {"cluster_m": 4})(*sizes).waves == 2
+    assert estimator(COOPERATIVE, GPUS["h100-pcie"])(*sizes).waves == 2
 
 
 def test_swapping_puts_the_narrow_side_along_m():
-    assert estimator(NARROW).of_sizes(16, 640, 128).tiles.ravel().tolist() == [1, 10]
-    assert estimator(NARROW | {"swap_ab": False}).of_sizes(16, 640, 128).size_fill.ravel().tolist() == [
+    assert estimator(NARROW)(16, 640, 128).tiles.ravel().tolist() == [1, 10]
+    assert estimator(NARROW | {"swap_ab": False})(16, 640, 128).size_fill.ravel().tolist() == [
         0.25,
         1,
     ]
 
 
 def test_swizzle_and_clusters_pad_the_grid():
-    padded = estimator(COOPERATIVE | {"swizzle": 4}).of_sizes(128 * 9, 256 * 5, 64).padded_tiles
-    assert padded.ravel().tolist() == [16, 8]
+    assert estimator(COOPERATIVE | {"swizzle": 4})(128 * 9, 256 * 5, 64).blocks == 16 * 8
 
 
 def test_multicast_saves_l2_traffic_and_small_operands_come_from_dram_once():
-    alone, paired = (
-        estimator(COOPERATIVE | {"cluster_m": side}).of_sizes(1024, 1024, 512) for side in (1, 2)
-    )
+    alone, paired = (estimator(COOPERATIVE | {"cluster_m": side})(1024, 1024, 512) for side in (1, 2))
     operand_bytes = 1024 * 512 * 2
     assert alone.l2_bytes == (4 + 8) * operand_bytes
     assert paired.l2_bytes == (4 + 4) * operand_bytes

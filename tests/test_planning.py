@@ -46,11 +46,9 @@ def test_a_static_plan_has_likely_winners_and_poor_kernels():
         candidates = Candidates(configs)
         assert len(set(configs)) == 60
         assert candidates.rejections(problem) == [""] * 60
-        us = (
-            Estimator(candidates.hardware(problem.family), H100_SXM, problem.family)
-            .of_sizes(problem.m, problem.n, problem.k)
-            .us
-        )
+        us = Estimator(candidates.hardware(problem.family), H100_SXM, problem.family)(
+            problem.m, problem.n, problem.k
+        ).us
         assert np.mean(us < 1.5 * us.min()) > 0.5
         assert us.max() > 2 * us.min()
 

@@ -62,8 +62,8 @@ def test_shared_memory_matches_the_reference_kernels(reference_timings):
 
 
 def test_rules_and_resources_match_what_nvcc_reported():
-    builds = pd.read_csv(DATASETS / "builds.csv", keep_default_na=False)
-    fields = builds.drop(columns=["sample", "registers", "spill_bytes", "smem_bytes", "error"])
+    builds = pd.read_csv(DATASETS / "builds.csv", keep_default_na=False).query("layout == 'TN'")
+    fields = builds.drop(columns=["sample", "layout", "registers", "spill_bytes", "smem_bytes", "error"])
     columns = CUTLASS.to_columns([parse_config(row) for row in fields.to_dict("records")])
     built = (builds["error"] == "").to_numpy()
     assert built.sum() > 400

@@ -66,7 +66,7 @@ def _simple_methods(model: Model, gpu: Gpu, budget: int, problems: Sequence[Prob
     def analytical(problem: Problem) -> Iterator[Proposal]:
         configs = shortlist(problem)
         estimator = Estimator(Candidates(configs).hardware(problem.family), gpu, problem.family)
-        us = estimator.of_sizes(problem.m, problem.n, problem.k).us
+        us = estimator(problem.m, problem.n, problem.k).us
         return (
             Proposal(configs[row], i + 1, float(us[row]))
             for i, row in enumerate(us.argsort(kind="stable")[:budget])

@@ -103,7 +103,9 @@ def run_experiment(
             return False
         sweep = registry.measurements(["sweep"])
         registry.add_plan(
-            "final", configs_by_problem(pd.concat([winners(proposals, sweep), fastest(sweep, "us", _FINALISTS)])), FINAL
+            "final",
+            configs_by_problem(pd.concat([winners(proposals, sweep), fastest(sweep, "us", _FINALISTS)])),
+            FINAL,
         )
         if not run("final", runners):
             return False

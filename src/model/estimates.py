@@ -3,7 +3,7 @@
 It ranks kernels only roughly. The rankers learn the ratio of the real time to this one.
 """
 
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,10 @@ _SMEM_BYTES_PER_CYCLE = 128
 _WORKSPACE_RESET_US = 2.0  # a memset before each launch, which also breaks dependent launch
 _REDUCTION_STEP_US = 0.7  # parts of K are added one after another, through global memory
 _STREAM_K_MIN_STEPS = 8  # CUTLASS gives no block a shorter piece of K
-# Each half of L2 keeps its own copy of what its SMs read, so shared data has half of the capacity.
-_L2_SHARED_FRACTION = 0.5
+# Each half of L2 keeps its own copy of what its SMs read. Data survives while this share of L2 passes
+# between two uses of it, and is gone once that much more has.
+_L2_KEEPS, _L2_FADES = 0.375, 0.5
+_SUM_BOUNDS = np.ones(len(BOUNDS))
 # The swizzle that the scheduler allows, by the number of tiles on the shorter side.
 _SWIZZLE_LIMIT = np.array([1, 1, 2, 4, 4, 4, 8], dtype=np.float32)
 
@@ -33,20 +35,21 @@ def blocks_per_sm(hardware: Hardware) -> Array:
     return np.maximum(np.minimum(np.minimum(by_smem, by_registers), THREADS_PER_SM // hardware.threads), 1)
 
 
-@dataclass(slots=True)
-class Estimate:
+class Estimate(NamedTuple):
     """One value per candidate. Pairs have the problem's M side first, whether or not operands are swapped."""
 
     tiles: Array  # pair
-    padded_tiles: Array  # pair, rounded up to whole clusters and swizzle groups
-    size_fill: Array  # pair: the share of the padded tiles' rows or columns that is real
+    size_fill: Array  # pair: the share of the launched tiles' rows or columns that is real
+    tile_fill: Array  # the share of the launched tiles that is real, after whole clusters and swizzle groups
     k_steps: Array  # per tile
     k_parts: Array
-    blocks: Array  # tiles times parts of K
+    blocks: Array  # launched tiles times parts of K
     exact_waves: Array  # blocks per SM
     waves: Array  # on the busiest SM
     sm_steps: Array  # K steps on the busiest SM
-    wave_span: Array  # pair: tiles that run at the same time
+    m_first: Array  # consecutive blocks step along the problem's M
+    wave_length: Array  # tiles that run together, in that direction
+    wave_width: Array  # and across it
     wave_bytes: Array  # operands that those tiles read
     l2_bytes: Array  # loads only
     dram_bytes: Array  # loads only
@@ -74,6 +77,7 @@ class Estimator:
         self.blocks_per_sm = floats(blocks_per_sm(h))
         self.sms = floats(np.take(gpu.cluster_sms, np.log2(h.cluster_m * h.cluster_n).astype(int)))
         self._swizzle, self._split_k = floats(h.swizzle), floats(h.split_k)
+        self._any_swizzle, self._any_stream_k = (h.swizzle > 1).any(), h.stream_k.any()
         self._streams = h.stream_k & (h.split_k == 1)
         # Blocks step along the problem's M if this, plus the excess of tiles along N, is positive.
         # The heuristic order steps along the shorter side, and along tile_n's in a tie.
@@ -85,8 +89,19 @@ class Estimator:
         smem_cycles = (64 + h.tile_n) * 32 / _SMEM_BYTES_PER_CYCLE
         wgmmas = h.tile_m / 64 * h.tile_k * self.in_bytes / 32
         self.step_us = floats(wgmmas * np.maximum(tensor_cycles, smem_cycles) / gpu.clock_mhz)
-        self._row_load_us = self.tile_k * (self.in_bytes / _SM_LOAD_BYTES_PER_CYCLE / gpu.clock_mhz)
-        self._step_latency_us = _LOAD_LATENCY_US / (self.stages - 0.5)
+        self._ones = np.ones(len(h), dtype=np.float32)
+        self._unit_us = floats(
+            np.array(
+                [
+                    self.step_us,
+                    self.tile_k * (self.in_bytes / _SM_LOAD_BYTES_PER_CYCLE / gpu.clock_mhz),
+                    self._ones / gpu.l2_bytes_per_us,
+                    self._ones / gpu.dram_bytes_per_us,
+                    _LOAD_LATENCY_US / (self.stages - 0.5),
+                ]
+            )
+        )
+        self._l2_keeps_bytes, self._l2_fades_bytes = _L2_KEEPS * gpu.l2_bytes, _L2_FADES * gpu.l2_bytes
         # Direct stores write 4 bytes a thread, and 2 when the output is transposed.
         store_cost = np.where(h.staged_epilogue, 1, 2 + h.swap_ab) + 4 * h.stream_k
         self._store_us = floats(store_cost * self.out_bytes / _SM_STORE_BYTES_PER_CYCLE / gpu.clock_mhz)
@@ -95,81 +110,83 @@ class Estimator:
         # A block that is alone on its SM and does not persist refills its pipeline for every tile.
         self._refill_us = floats(~h.persistent * _LOAD_LATENCY_US)
 
-    def __call__(self, sizes: Array, k: Array | float) -> Estimate:
-        """`sizes` is M over N in float32, with one column or one per candidate."""
-        tiles = np.ceil(sizes / self.tile)
+    def __call__(self, m: Any, n: Any, k: Any) -> Estimate:
+        """Sizes are integers, or an array with one per candidate.
+
+        A pick's time is mostly NumPy's cost per call here, which is lowest between arrays of one shape.
+        """
+        sizes = np.empty((3, len(self.sms)), dtype=np.float32)
+        sizes[0], sizes[1], sizes[2] = m, n, k
+        sides, depth, one = sizes[:2], sizes[2], self._ones
+
+        exact_tiles = sides / self.tile
+        tiles = np.ceil(exact_tiles)
         clusters = np.ceil(tiles / self.cluster)
-        whole = clusters * self.cluster
-        shorter = np.minimum(np.minimum(whole[0], whole[1]), 6).astype(np.intp)
-        group = np.minimum(self._swizzle, _SWIZZLE_LIMIT.take(shorter)) * self.cluster
-        padded = np.ceil(tiles / group) * group
+        group, padded = self.cluster, clusters * self.cluster
+        if self._any_swizzle:
+            limit = _SWIZZLE_LIMIT.take(np.minimum(padded[0], padded[1]).astype(np.intp), mode="clip")
+            group = np.minimum(self._swizzle, limit) * self.cluster
+            padded = np.ceil(tiles / group) * group
         tile_count = padded[0] * padded[1]
 
-        k_steps = np.ceil(k / self.tile_k)
-        even_parts = np.maximum(np.minimum(self.sms / tile_count, k_steps / _STREAM_K_MIN_STEPS), 1)
-        k_parts = np.where(self._streams, even_parts, np.minimum(self._split_k, k_steps))
-        blocks = tile_count * k_parts
+        k_steps = np.ceil(depth / self.tile_k)
+        k_parts, blocks, block_steps = one, tile_count, k_steps
+        if self._any_stream_k:
+            even_parts = np.maximum(np.minimum(self.sms / tile_count, k_steps / _STREAM_K_MIN_STEPS), one)
+            k_parts = np.where(self._streams, even_parts, np.minimum(self._split_k, k_steps))
+            blocks, block_steps = tile_count * k_parts, np.ceil(k_steps / k_parts)
         exact_waves = blocks / self.sms
-        waves = np.where(self._streams, np.maximum(exact_waves, 1), np.ceil(exact_waves))
-        sm_steps = waves * np.ceil(k_steps / k_parts)
+        waves = np.ceil(exact_waves)
+        if self._any_stream_k:
+            waves = np.where(self._streams, np.maximum(exact_waves, one), waves)
+        sm_steps = waves * block_steps
         resident = np.minimum(self.blocks_per_sm, waves)
 
         # Each operand is loaded from L2 once per cluster along the other side.
-        operand_bytes = sizes * (k * self.in_bytes)
-        loads = operand_bytes * clusters[::-1]
-        l2_bytes = loads[0] + loads[1]
+        row_bytes = depth * self.in_bytes
+        a_bytes, b_bytes = sides[0] * row_bytes, sides[1] * row_bytes
+        l2_bytes = a_bytes * clusters[1] + b_bytes * clusters[0]
 
-        # A wave is a band that is one swizzle group wide, or as many whole bands as it has room for.
-        m_first = padded[1] - padded[0] + self._m_first_bias > 0
+        # Blocks run in bands, one swizzle group wide. A wave is part of one band, or several whole ones.
+        m_first = padded[1] + self._m_first_bias > padded[0]
+        band_length = np.where(m_first, padded[0], padded[1])
+        across = tile_count / band_length
         at_once = self.sms * resident / k_parts
-        across = np.where(m_first, padded, padded[::-1])
-        width = np.maximum(np.where(m_first, group[1], group[0]), at_once / across[0])
-        span = np.minimum(np.array([at_once / width, width]), across)
-        wave_span = np.where(m_first, span, span[::-1])
-        wave_share = np.minimum(wave_span / tiles, 1)
-        in_wave = operand_bytes * wave_share
-        wave_bytes = in_wave[0] + in_wave[1]
-        # The operand that a band sweeps returns in the next band, and the other in the next wave.
-        sweep_bytes = np.where(m_first, operand_bytes[0] + in_wave[1], operand_bytes[1] + in_wave[0])
-        reuse_bytes = np.where(np.array([m_first, ~m_first]), sweep_bytes, wave_bytes)
-        missed = np.minimum(np.maximum(reuse_bytes / (_L2_SHARED_FRACTION * self.gpu.l2_bytes) - 0.75, 0), 1)
-        reads = operand_bytes + operand_bytes * missed * (1 / wave_share[::-1] - 1)
-        dram_bytes = reads[0] + reads[1]
+        width = np.minimum(np.maximum(np.where(m_first, group[1], group[0]), at_once / band_length), across)
+        length = np.minimum(at_once / width, band_length)
+        # The operand that a band sweeps returns in the next band, and the one that it holds in the next wave.
+        swept_bytes, held_bytes = np.where(m_first, a_bytes, b_bytes), np.where(m_first, b_bytes, a_bytes)
+        bands, band_waves = across / width, band_length / length
+        held_now = held_bytes / bands
+        wave_bytes = swept_bytes / band_waves + held_now
+        dram_bytes = a_bytes + b_bytes
+        if not isinstance(k, int) or (m + n) * k * self.in_bytes > self._l2_keeps_bytes:
+            dram_bytes += swept_bytes * (bands - one) * self._missed(swept_bytes + held_now)
+            dram_bytes += held_bytes * (band_waves - one) * self._missed(wave_bytes)
 
-        real = np.minimum(sizes, self.tile)
-        output_bytes = sizes[0] * sizes[1] * self.out_bytes
-        bound_us = np.array(
-            [
-                sm_steps * self.step_us,
-                sm_steps * self._row_load_us * (real[0] + real[1]),
-                (l2_bytes + output_bytes) / self.gpu.l2_bytes_per_us,
-                (dram_bytes + output_bytes) / self.gpu.dram_bytes_per_us,
-                sm_steps * self._step_latency_us / resident,
-            ]
+        real = np.minimum(sides, self.tile)
+        output_bytes = sides[0] * sides[1] * self.out_bytes
+        bound_us = self._unit_us * np.array(
+            (
+                sm_steps,
+                sm_steps * (real[0] + real[1]),
+                l2_bytes + output_bytes,
+                dram_bytes + output_bytes,
+                sm_steps / resident,
+            )
         )
         store_us = real[0] * real[1] * self._store_us
-        epilogue_us = store_us + (store_us + self._refill_us) * self._exposed * (waves - 1)
+        epilogue_us = store_us + (store_us + self._refill_us) * self._exposed * (waves - one)
         # The units overlap, but not perfectly: the 4-norm is a little above the largest.
-        squares = np.square(bound_us / bound_us[0])
-        overlapped_us = bound_us[0] * np.sqrt(np.sqrt(np.square(squares).sum(axis=0)))
+        overlapped_us = np.sqrt(np.sqrt(_SUM_BOUNDS @ np.square(np.square(bound_us, dtype=np.float64))))
+        us = self._fixed_us + _REDUCTION_STEP_US * k_parts + overlapped_us.astype(np.float32) + epilogue_us
         return Estimate(
-            tiles=tiles,
-            padded_tiles=padded,
-            size_fill=sizes / (padded * self.tile),
-            k_steps=k_steps,
-            k_parts=k_parts,
-            blocks=blocks,
-            exact_waves=exact_waves,
-            waves=waves,
-            sm_steps=sm_steps,
-            wave_span=wave_span,
-            wave_bytes=wave_bytes,
-            l2_bytes=l2_bytes,
-            dram_bytes=dram_bytes,
-            bound_us=bound_us,
-            epilogue_us=epilogue_us,
-            us=self._fixed_us + _REDUCTION_STEP_US * k_parts + overlapped_us + epilogue_us,
-        )
+            tiles, exact_tiles / padded, tiles[0] * tiles[1] / tile_count, k_steps, k_parts, blocks,
+            exact_waves, waves, sm_steps, m_first, length, width, wave_bytes, l2_bytes, dram_bytes,
+            bound_us, epilogue_us, us,
+        )  # fmt: skip
 
-    def of_sizes(self, m: int, n: int, k: int) -> Estimate:
-        return self(np.array([[m], [n]], dtype=np.float32), float(k))
+    def _missed(self, bytes_between_uses: Array) -> Array:
+        """The share of an operand that has left L2 before it is read again."""
+        overflow = (bytes_between_uses - self._l2_keeps_bytes) / self._l2_fades_bytes
+        return np.minimum(np.maximum(overflow, 0), self._ones)

@@ -68,7 +68,7 @@ def _account(selector: Selector, request: Request, pick: Pick) -> Account:
     problem = request.problem
     hardware = Candidates([pick.config]).hardware(problem.family)
     estimator = Estimator(hardware, request.gpu, problem.family)
-    at = estimator.of_sizes(problem.m, problem.n, problem.k)
+    at = estimator(problem.m, problem.n, problem.k)
     bounds_us = {name: round(us, 2) for name, us in zip(BOUNDS, at.bound_us[:, 0].tolist(), strict=True)}
     bound = BOUNDS[at.bound_us[:, 0].argmax()]
     useful = at.size_fill.prod().item() * problem.k / (at.k_steps * estimator.tile_k).item()

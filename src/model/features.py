@@ -7,7 +7,7 @@ import numpy as np
 from ..backends.base import Array, Hardware
 from ..gemm.gpu import MAX_SMEM_PER_BLOCK, Gpu
 from ..gemm.problem import Family
-from .estimates import LAUNCH_US, Estimator
+from .estimates import BOUNDS, LAUNCH_US, Estimator
 
 # The raw parameters. Alone they are the `structural` set, the ablation of everything else.
 _CONFIG = (
@@ -26,13 +26,14 @@ _PROBLEM = (
     "k_aligned_128b", "k_stride_bits", "n_aligned_32b", "n_aligned_128b",
 )  # fmt: skip
 _LOGGED = (
-    "tiles_m", "tiles_n", "size_fill_m", "size_fill_n", "wave_span_m", "wave_span_n", "k_steps", "k_parts",
-    "exact_waves", "waves", "sm_steps", "pipeline_turns", "wave_bytes", "l2_bytes", "dram_bytes",
+    "tiles_m", "tiles_n", "size_fill_m", "size_fill_n", "wave_length", "wave_width", "k_steps", "k_parts",
+    "exact_waves", "waves", "sm_steps", "wave_bytes", "l2_bytes", "dram_bytes",
     "estimate_us",
 )  # fmt: skip
 _SHARES = (
     "tensor_share", "sm_load_share", "l2_share", "dram_share", "latency_share", "epilogue_share",
-    "fixed_share", "wave_fill", "k_fill", "idle_tile_share", "busy_sm_share", "pipeline_fill", "one_wave",
+    "wave_fill", "k_fill", "tile_fill", "busy_sm_share", "pipeline_fill", "one_wave",
+    "m_first",
 )  # fmt: skip
 
 FEATURES = (*_CONFIG, *_RESOURCES, *_SIZES, *_PROBLEM, *(f"log_{name}" for name in _LOGGED), *_SHARES)
@@ -85,31 +86,24 @@ class Extractor:
         matrix = np.empty((len(FEATURES), self._fixed.shape[1]), dtype=np.float32)
         matrix[:_FIRST_PROBLEM] = self._fixed
         matrix[PROBLEM_ROWS] = self._of_problem(m, n, k)
-        depth = float(k) if isinstance(k, int) else k.astype(np.float32)
-        at = e(np.array([m, n], dtype=np.float32).reshape(2, -1), depth)
+        at = e(m, n, k)
 
-        turns = at.sm_steps / e.stages
-        logged = matrix[_FIRST_LOGGED:_FIRST_SHARE]
-        logged[0:2], logged[2:4], logged[4:6] = at.tiles, at.size_fill, at.wave_span
-        logged[6:] = (
-            at.k_steps, at.k_parts, at.exact_waves, at.waves, at.sm_steps, turns, at.wave_bytes, at.l2_bytes,
-            at.dram_bytes, at.us,
-        )  # fmt: skip
-        np.log(logged, out=logged)
-
-        shares = matrix[_FIRST_SHARE:]
-        real_tiles = at.tiles / at.padded_tiles
-        np.divide(at.bound_us, at.us, out=shares[:5])
-        shares[5:] = (
-            at.epilogue_us / at.us,
-            LAUNCH_US / at.us,
+        logged, shares = matrix[_FIRST_LOGGED:_FIRST_SHARE], matrix[_FIRST_SHARE:]
+        varying = (
+            at.tiles.ravel(), at.size_fill.ravel(), at.wave_length, at.wave_width, at.k_steps, at.k_parts,
+            at.exact_waves, at.waves, at.sm_steps, at.wave_bytes, at.l2_bytes, at.dram_bytes, at.us,
+            at.bound_us.ravel(), at.epilogue_us,
             at.exact_waves / at.waves,
-            depth / (at.k_steps * e.tile_k),
-            1 - real_tiles[0] * real_tiles[1],
+            k / (at.k_steps * e.tile_k),
+            at.tile_fill,
             np.minimum(at.exact_waves, 1),
-            np.minimum(turns, 1),
+            np.minimum(at.sm_steps / e.stages, 1),
             at.exact_waves <= e.blocks_per_sm,
-        )
+            at.m_first,
+        )  # fmt: skip
+        np.concatenate(varying, out=matrix[_FIRST_LOGGED:].ravel())
+        np.log(logged, out=logged)
+        shares[: len(BOUNDS) + 1] /= at.us
         return matrix, logged[-1]
 
     def _of_problem(self, m: Any, n: Any, k: Any) -> Array:

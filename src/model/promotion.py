@@ -34,7 +34,9 @@ def greedy_cover(log_us: Array, count: int, incumbent: Array | None = None) -> l
     return chosen
 
 
-def probes(problems: Sequence[Problem], m_range: int, count: int, random: np.random.Generator) -> Iterator[tuple[int, int, int]]:
+def probes(
+    problems: Sequence[Problem], m_range: int, count: int, random: np.random.Generator
+) -> Iterator[tuple[int, int, int]]:
     """Sizes to ask the model about: the training problems' own (N, K) pairs, with M drawn from the range."""
     low, high = _M_RANGES[m_range]
     for index in random.permutation(len(problems))[:count]:

@@ -18,10 +18,12 @@ from .rankers.base import Examples, Recipe
 from .rankers.mlp import fit_mlp
 
 _PROBLEMS_PER_RANGE = 600
-_RECIPE = Recipe("mlp", hidden=(40, 24), epochs=16)
+_RECIPE = Recipe("mlp", hidden=(32, 16), epochs=12)
 
 
-def distil_scout(teacher: Predictor, catalogue: Catalogue, problems: Sequence[Problem], gpu: Gpu) -> Predictor:
+def distil_scout(
+    teacher: Predictor, catalogue: Catalogue, problems: Sequence[Problem], gpu: Gpu
+) -> Predictor:
     random, family = np.random.default_rng(1), problems[0].family
     lessons = []
     for m_range in range(len(catalogue.shortlists)):

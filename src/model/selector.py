@@ -24,7 +24,7 @@ from .store import Model
 from .whole_space import search
 
 MAX_CANDIDATES = 10_000
-_FAVOURITES = 12  # of a shortlist, that the scout hands to the ensemble
+_FAVOURITES = 8  # of a shortlist, that the scout hands to the ensemble
 _FINDS = 500  # of the whole space, that one member hands to the ensemble
 # The best-looking of 200,000 unmeasured kernels is partly the model's luckiest error, so one of them must
 # be predicted this much faster than the catalogue's to displace it.
@@ -73,7 +73,11 @@ class Selector:
             ]
             known = {pick.config for pick in measured}
             picks = [*measured, *(pick for pick in picks if pick.config not in known)][: options.top_k]
-        if options.scope == "full" and picks[0].source == "model" and first.config not in self.model.catalogue.configs:
+        if (
+            options.scope == "full"
+            and picks[0].source == "model"
+            and first.config not in self.model.catalogue.configs
+        ):
             warnings += ("the pick is outside the catalogue: check its result before relying on it",)
         cublas = self.model.cublas
         cublas_us = round(first.us * exp(cublas.log_ratio(first.features)), 3) if cublas else None
@@ -113,10 +117,14 @@ class Selector:
         """Of valid configurations, as (timing style, candidate)."""
         return self.model.predictor.log_us(*_features(configs, problem, gpu))
 
-    def _best_of(self, candidates: Candidates, matrix: Array, log_estimate: Array, request: Request) -> list[_Choice]:
+    def _best_of(
+        self, candidates: Candidates, matrix: Array, log_estimate: Array, request: Request
+    ) -> list[_Choice]:
         """The best `top_k` of the candidates that can run the problem."""
         scout, top_k = self.model.scout, request.options.top_k
-        rows = pick_score(scout.log_us(matrix, log_estimate)).argsort() if scout else np.arange(len(candidates))
+        rows = (
+            pick_score(scout.log_us(matrix, log_estimate)).argsort() if scout else np.arange(len(candidates))
+        )
         if (unfit := candidates.unfit(request.problem)) is not None:
             rows = rows[~np.isin(rows, unfit)]
         # The scout's favourites are ranked by themselves, so that asking for more never changes the pick.
@@ -124,10 +132,14 @@ class Selector:
         for group in (rows[:_FAVOURITES], rows[_FAVOURITES:]) if scout else (rows,):
             if len(chosen) < top_k:
                 configs = [candidates.configs[row] for row in group.tolist()]
-                chosen += self._ranked(configs, matrix.take(group, axis=1), log_estimate[group], top_k - len(chosen))
+                chosen += self._ranked(
+                    configs, matrix.take(group, axis=1), log_estimate[group], top_k - len(chosen)
+                )
         return chosen
 
-    def _ranked(self, configs: Sequence[Config], matrix: Array, log_estimate: Array, count: int) -> list[_Choice]:
+    def _ranked(
+        self, configs: Sequence[Config], matrix: Array, log_estimate: Array, count: int
+    ) -> list[_Choice]:
         if not configs:
             return []
         log_us = self.model.predictor.log_us(matrix, log_estimate)
@@ -182,7 +194,9 @@ class Selector:
 
 
 def _features(configs: Sequence[Config], problem: Problem, gpu: Gpu) -> tuple[Array, Array]:
-    return Extractor(Candidates(configs).hardware(problem.family), gpu, problem.family)(problem.m, problem.n, problem.k)
+    return Extractor(Candidates(configs).hardware(problem.family), gpu, problem.family)(
+        problem.m, problem.n, problem.k
+    )
 
 
 def _pick(config: Config, us: float, source: str) -> Pick:

@@ -128,7 +128,9 @@ def train(
         predictor=predictor,
         cublas=_fit_cublas(predictor, timed) or (initial.cublas if initial else None),
         catalogue=catalogue,
-        scout=distil_scout(predictor, catalogue, list(timed["problem"].unique()), gpu) if needs_scout else None,
+        scout=distil_scout(predictor, catalogue, list(timed["problem"].unique()), gpu)
+        if needs_scout
+        else None,
         training={
             "recipe": asdict(recipe),
             "validation_share": validation_share,

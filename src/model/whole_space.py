@@ -54,7 +54,7 @@ def search(backend_name: str, problem: Problem, gpu: Gpu, score: Score, count: i
         return scores if fits is None else np.where(fits, scores, np.inf)
 
     kernels, hardware, estimator = _space(backend_name, gpu, family)
-    rows = _lowest(fitting(kernels, estimator.of_sizes(problem.m, problem.n, problem.k).us), _BY_ESTIMATE)
+    rows = _lowest(fitting(kernels, estimator(problem.m, problem.n, problem.k).us), _BY_ESTIMATE)
     if not len(rows):
         return []
     rows = rows[_lowest(score_all(hardware.take(rows), problem, gpu, score), _BY_MODEL)]

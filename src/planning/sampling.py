@@ -33,7 +33,7 @@ class Pool:
 
     def distinct_rows(self, problem: Problem) -> Array:
         """The launches that can run the problem, less those whose order of tiles cannot matter for it."""
-        h, estimate = self.hardware, self.estimator.of_sizes(problem.m, problem.n, problem.k)
+        h, estimate = self.hardware, self.estimator(problem.m, problem.n, problem.k)
         default_order = ~h.persistent | ((h.raster == 0) & (h.swizzle == 1))
         several_waves = estimate.tiles.prod(axis=0) > self.estimator.sms
         useful = default_order | (several_waves & (estimate.tiles.min(axis=0) > 1) & (h.raster != 0))
@@ -45,7 +45,7 @@ class Pool:
     def one_launch_each(self, problem: Problem) -> list[Config]:
         """Every kernel, launched early and in the default order unless the estimate favours another."""
         h, rows = self.hardware, self.distinct_rows(problem)
-        log_us = np.log(self.estimator.of_sizes(problem.m, problem.n, problem.k).us)
+        log_us = np.log(self.estimator(problem.m, problem.n, problem.k).us)
         order = rows[
             np.argsort((log_us + 0.02 * (h.raster != 0) - 0.001 * h.early_launch)[rows], kind="stable")
         ]
@@ -82,7 +82,7 @@ def static_plan(
     plan = {}
     for problem in problems:
         rows = pool.distinct_rows(problem)
-        log_us = np.log(pool.estimator.of_sizes(problem.m, problem.n, problem.k).us[rows])
+        log_us = np.log(pool.estimator(problem.m, problem.n, problem.k).us[rows])
         # The estimate is good to about a tenth, and noise of that size keeps its errors out of the choice.
         blurred = log_us + random.normal(0, 0.06, pool.kernel_of.max() + 1)[pool.kernel_of[rows]]
         blurred += random.normal(0, 0.02, len(rows))

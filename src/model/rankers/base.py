@@ -73,6 +73,6 @@ class Recipe:
     seed: int = 0
     hidden: tuple[int, ...] = (128, 96, 64)
     epochs: int = 60
-    members: int = 1
+    members: int = 4
     max_depth: int = 8
     trees: int = 600

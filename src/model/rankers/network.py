@@ -24,7 +24,10 @@ class Network:
         folded = [(weight, bias - weight @ self.mean[:, None]), *self.layers[1:]]
         # Hidden values are kept negated, which saves SiLU, x / (1 + exp(-x)), a pass over them.
         signs = [1, *[-1] * (len(folded) - 1), 1]
-        self._folded = [(w * signs[i] * signs[i + 1], b * signs[i + 1]) for i, (w, b) in enumerate(folded)]
+        self._folded = [
+            (np.ascontiguousarray(w.mT * signs[i] * signs[i + 1]), b.mT * signs[i + 1])
+            for i, (w, b) in enumerate(folded)
+        ]
 
     @staticmethod
     def of(mean: Array, scale: Array, layers: Sequence[Layer]) -> "Network":
@@ -33,17 +36,17 @@ class Network:
             arrays |= {f"weight{index}": weight, f"bias{index}": bias}
         return Network({name: np.ascontiguousarray(values, np.float32) for name, values in arrays.items()})
 
+    @np.errstate(over="ignore")  # dividing by infinity gives SiLU's limit
     def predict(self, features: Array, members: slice = ALL_MEMBERS) -> Array:
-        values = features
-        with np.errstate(over="ignore"):  # dividing by infinity gives the right limit
-            for index, (weight, bias) in enumerate(self._folded):
-                if index:
-                    gate = np.exp(values)
-                    gate += 1
-                    values /= gate
-                values = weight[members] @ values
-                values += bias[members]
-        return values
+        values = features.T
+        for index, (weight, bias) in enumerate(self._folded):
+            if index:
+                gate = np.exp(values)
+                gate += 1
+                values /= gate
+            values = values @ weight[members]
+            values += bias[members]
+        return values.mT
 
 
 def standardiser(features: Array) -> tuple[Array, Array]:
