@@ -22,8 +22,9 @@ _WORKSPACE_RESET_US = 2.0  # a memset before each launch, which also breaks depe
 _REDUCTION_STEP_US = 0.7  # parts of K are added one after another, through global memory
 _STREAM_K_MIN_STEPS = 8  # CUTLASS gives no block a shorter piece of K
 # Each half of L2 keeps its own copy of what its SMs read. Data survives while this share of L2 passes
-# between two uses of it, and is gone once that much more has.
-_L2_KEEPS, _L2_FADES = 0.375, 0.5
+# between two uses of it, and is gone once that much more has. Both are fitted to Nsight Compute's counters.
+_L2_KEEPS, _L2_FADES = 0.375, 0.12
+_STRADDLE_COST = 0.25  # 128 bytes of a row that is off the 32-byte grid touch five sectors, not four
 _SUM_BOUNDS = np.ones(len(BOUNDS))
 # The swizzle that the scheduler allows, by the number of tiles on the shorter side.
 _SWIZZLE_LIMIT = np.array([1, 1, 2, 4, 4, 4, 8], dtype=np.float32)
@@ -146,6 +147,7 @@ class Estimator:
         row_bytes = depth * self.in_bytes
         a_bytes, b_bytes = sides[0] * row_bytes, sides[1] * row_bytes
         l2_bytes = a_bytes * clusters[1] + b_bytes * clusters[0]
+        l2_bytes *= 1 + _STRADDLE_COST * (k * self.in_bytes % 32 != 0)
 
         # Blocks run in bands, one swizzle group wide. A wave is part of one band, or several whole ones.
         m_first = padded[1] + self._m_first_bias > padded[0]
