@@ -9,9 +9,8 @@ import numpy as np
 import typer
 
 from gemmpick.autotuner.datasets import HELD_OUT_SUITE
-from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS
 from gemmpick.eval.experiment import CUBLAS, ORACLE, Experiment
-from gemmpick.eval.methods import Proposal, learned, require_unseen, tabulate
+from gemmpick.eval.methods import Proposal, cublas_algorithms, learned, require_unseen, tabulate
 from gemmpick.gemm.gpu import GPUS
 from gemmpick.gemm.problem import Family
 from gemmpick.model.store import SHIPPED_MODEL, load_model
@@ -40,7 +39,7 @@ def main(folder: Path = Path("runs/whole_space"), model: Path = SHIPPED_MODEL):
     methods = {
         "full": full,
         "verified": learned(loaded, gpu, 8),
-        CUBLAS: lambda _: [Proposal(DEFAULT_CUBLAS, 1)],
+        CUBLAS: cublas_algorithms,
         ORACLE: oracle,
     }
     proposals = tabulate(methods, problems)

@@ -5,12 +5,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from threading import Condition
 
+from ..backends import BACKENDS
+from ..backends.base import Config
+from ..gemm.problem import Family
 from .compiling import Built, Unit, units_of
 from .registry import Task
 
 # Splitting a task costs a second set of operands, and its contenders no longer share their rounds.
 _SMALLEST_PART = 48
 _CRASHES_ALLOWED = 2
+
+
+def _suspect(config: Config) -> Config:
+    # A library's algorithms share one build, but are different kernels.
+    return config.kernel if config.backend in BACKENDS else config
 
 
 @dataclass
@@ -48,13 +56,13 @@ class Backlog:
             self._closed = True
             self._changed.notify_all()
 
-    def note_crash(self, unit: Unit) -> None:
+    def note_crash(self, config: Config, family: Family) -> None:
         with self._changed:
-            self._crashes[unit] += 1
+            self._crashes[_suspect(config), family] += 1
 
-    def is_quarantined(self, unit: Unit) -> bool:
+    def is_quarantined(self, config: Config, family: Family) -> bool:
         """Each crash costs a new worker, so a kernel does not get to crash on every problem."""
-        return self._crashes[unit] >= _CRASHES_ALLOWED
+        return bool(self._crashes) and self._crashes[_suspect(config), family] >= _CRASHES_ALLOWED
 
     def take(self) -> Task | None:
         """The next task or part of one, or None once no more can become ready."""

@@ -27,12 +27,13 @@ class TimingProtocol:
     rough_factor: float  # a contender this many times slower than the leader gets one rough timing
 
 
-# Screens find the kernels worth a sweep, and sweeps choose among them.
-# Finals time the chosen again, so that luck in the choice is not reported as speed.
-SCREEN = TimingProtocol("screen-1", rounds=1, rough_factor=1.4)
 SWEEP = TimingProtocol("sweep-1", rounds=3, rough_factor=2.0)
+# An evaluation screens for the kernels worth a trial, and chooses in trials. Finals time the chosen again,
+# so that luck in the choice is not reported as speed.
+SCREEN = TimingProtocol("screen-1", rounds=1, rough_factor=1.4)
+TRIAL = TimingProtocol("trial-1", rounds=3, rough_factor=float("inf"))
 FINAL = TimingProtocol("final-1", rounds=7, rough_factor=float("inf"))
-PROTOCOLS = {protocol.version: protocol for protocol in (SCREEN, SWEEP, FINAL)}
+PROTOCOLS = {protocol.version: protocol for protocol in (SWEEP, SCREEN, TRIAL, FINAL)}
 
 
 def launches_per_graph(problem: Problem) -> int:

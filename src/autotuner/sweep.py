@@ -170,15 +170,17 @@ class _Sweep:
             stored.result()
 
     def _measure(self, worker: Worker, task: Task) -> dict[Config, tuple[Outcome, Built]]:
-        units = dict(zip((DEFAULT_CUBLAS, *task.configs), units_of(task), strict=True))
-        built = {config: self._backlog.built[unit] for config, unit in units.items()}
+        family = task.problem.family
+        built = {
+            config: self._backlog.built[config.kernel, family] for config in (DEFAULT_CUBLAS, *task.configs)
+        }
         outcomes: dict[Config, Outcome] = {}
         contenders = []
-        for config, unit in units.items():
-            build = built[config].build
+        for config, entry in built.items():
+            build = entry.build
             if build.error:
                 outcomes[config] = Outcome(BUILD_FAILED, error=build.error)
-            elif self._backlog.is_quarantined(unit):
+            elif self._backlog.is_quarantined(config, family):
                 outcomes[config] = Outcome(SKIPPED, error="the kernel crashed or hung on earlier problems")
             else:
                 contenders.append(Contender(config, self._cache.library(build), build.symbol))
@@ -186,7 +188,7 @@ class _Sweep:
         for contender, outcome in zip(contenders, measured, strict=True):
             outcomes[contender.config] = outcome
             if outcome.status in (CRASH, HANG):
-                self._backlog.note_crash(units[contender.config])
+                self._backlog.note_crash(contender.config, family)
         return {config: (outcome, built[config]) for config, outcome in outcomes.items()}
 
     def _record(

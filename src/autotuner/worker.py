@@ -76,6 +76,7 @@ class Worker:
     def measure(self, job: Job) -> list[Outcome]:
         """A contender that brings the worker down gets the blame, and the rest start again without it."""
         outcomes: dict[int, Outcome] = {}
+        retried = False
         while remaining := [index for index in range(len(job.contenders)) if index not in outcomes]:
             self.start()
             self._progress[CURRENT] = NO_CONTENDER
@@ -85,9 +86,12 @@ class Worker:
                 outcomes |= zip(remaining, self._receive(), strict=True)
             except _Lost as lost:
                 self.close()
-                if self._progress[CURRENT] == NO_CONTENDER:
+                if self._progress[CURRENT] != NO_CONTENDER:
+                    outcomes[remaining[self._progress[CURRENT]]] = lost.outcome
+                elif retried:
                     raise JobError(lost.outcome.error) from None
-                outcomes[remaining[self._progress[CURRENT]]] = lost.outcome
+                else:
+                    retried = True  # a fresh worker has all of the memory
         return [outcomes[index] for index in range(len(job.contenders))]
 
     def _receive(self) -> Any:

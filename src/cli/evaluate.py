@@ -7,6 +7,7 @@ import typer
 
 from ..autotuner import scheduler
 from ..autotuner.console import make_app, progress_bars
+from ..gemm.errors import InputError
 from ..gemm.gpu import GPUS
 from ..model.store import SHIPPED_MODEL, load_model
 from .plan import Seed
@@ -64,10 +65,8 @@ def propose(
     problems, gpu = read_problems(shapes or REFERENCE_SUITE, {"dtype": dtype}), GPUS[models[0].gpu]
     proposals = tabulate(standard_methods(models, problems, budget, nvmmh), problems)
     if oracle:
-        known = [config.kernel for each in models for config in each.catalogue.configs]
-        proposals = with_oracle(
-            proposals, known + (sound_kernels([TRAINING_DATA]) if TRAINING_DATA.exists() else []), gpu
-        )
+        known = sound_kernels([TRAINING_DATA]) if TRAINING_DATA.exists() else []
+        proposals = with_oracle(proposals, known, models[0])
     Experiment(folder).write_proposals(
         proposals, gpu=gpu.name, budget=budget, models=[each.name for each in models]
     )
@@ -124,6 +123,8 @@ def report(
     from ..eval.report import write_report
     from ..eval.scores import score, summarise
 
+    if plot and plot.suffix not in (".png", ".svg", ".pdf"):
+        raise InputError("--plot", f"must end in .png, .svg or .pdf, not {plot.name}")
     experiments = [score(Experiment(folder)) for folder in folders or [_FOLDER]]
     write_report(experiments, out)
     if plot:
@@ -132,7 +133,9 @@ def report(
         subject = summary["methods"][summary["subject"]]
         print(f"{summary['name']}: {summary['problems']} problems, {subject['right']:.1%} of picks right")
         for label, row in summary["speedups"].items():
-            print("  {mean:.3f}× ({low:.3f} to {high:.3f})".format(**row["all"]), label)
+            print(
+                "  {mean:.3f}× ({low:.3f} to {high:.3f})".format(**row["all"]), f"on {row['pairs']}: {label}"
+            )
         for method, row in summary["methods"].items():
             if "regret" in row:
                 budgets = " ".join(f"{regret:6.2%}" for regret in row["regret_by_budget"])

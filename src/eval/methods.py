@@ -1,6 +1,7 @@
 """What each method would have a user build, in the order that it would try them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..baselines.nvmmh import MatmulHeuristics
 from ..gemm.errors import GemmpickError
 from ..gemm.gpu import GPUS, Gpu
 from ..gemm.problem import Problem
-from ..gemm.request import Options, Request
+from ..gemm.request import Options, Request, parse_request
 from ..model.candidates import Candidates
 from ..model.estimates import Estimator
 from ..model.features import Extractor
@@ -22,6 +23,8 @@ from ..model.selector import Selector
 from ..model.store import Model
 from ..planning.sampling import Pool
 from .experiment import CUBLAS, NVMMH, ORACLE
+
+_RUNNERS_UP = 32
 
 
 class Proposal(NamedTuple):
@@ -84,6 +87,10 @@ def _simple_methods(model: Model, gpu: Gpu, budget: int, problems: Sequence[Prob
     return {"analytical": analytical, "fixed": lambda _: _in_order(fixed), "random": at_random}
 
 
+def cublas_algorithms(_: Problem) -> Iterator[Proposal]:
+    return _in_order([CublasConfig(place) for place in range(ALGORITHMS)])
+
+
 def _nvmmh(gpu: Gpu, budget: int) -> Method:
     heuristics = MatmulHeuristics(gpu)
 
@@ -103,6 +110,8 @@ def standard_methods(
 ) -> dict[str, Method]:
     """The first model is the one under test. Each is named after its ranker."""
     gpu = GPUS[models[0].gpu]
+    for problem in problems:
+        parse_request(asdict(problem))  # refuses what /select would
     methods = {}
     for model in models:
         require_unseen(problems, model)
@@ -110,7 +119,7 @@ def standard_methods(
         methods[model.name if name in methods else name] = learned(model, gpu, budget)
     methods |= _simple_methods(models[0], gpu, budget, problems)
     methods |= {NVMMH: _nvmmh(gpu, budget)} if with_nvmmh else {}
-    return methods | {CUBLAS: lambda _: _in_order([CublasConfig(place) for place in range(ALGORITHMS)])}
+    return methods | {CUBLAS: cublas_algorithms}
 
 
 def tabulate(methods: Mapping[str, Method], problems: Sequence[Problem]) -> pd.DataFrame:
@@ -123,14 +132,16 @@ def tabulate(methods: Mapping[str, Method], problems: Sequence[Problem]) -> pd.D
     return pd.DataFrame(rows, columns=["problem", "method", *Proposal._fields])
 
 
-def with_oracle(proposals: pd.DataFrame, kernels: Sequence[Config], gpu: Gpu) -> pd.DataFrame:
-    """Adds, on every problem, one launch of each of `kernels` and of each kernel that any method proposes."""
+def with_oracle(proposals: pd.DataFrame, kernels: Sequence[Config], model: Model) -> pd.DataFrame:
+    """Adds one launch of each kernel that is given, catalogued or proposed, and the model's next picks."""
+    gpu, problems = GPUS[model.gpu], list(proposals["problem"].unique())
     proposed = proposals.loc[proposals["method"] != CUBLAS, "config"].unique()
-    problems = list(proposals["problem"].unique())
-    everything = [*kernels, *(config.kernel for config in proposed)]
+    everything = [*kernels, *(config.kernel for config in (*model.catalogue.configs, *proposed))]
     pools = {family: Pool(everything, gpu, family) for family in {problem.family for problem in problems}}
+    runners_up = learned(model, gpu, _RUNNERS_UP)
 
     def oracle(problem: Problem) -> Iterator[Proposal]:
-        return (Proposal(config, 0) for config in pools[problem.family].one_launch_each(problem))
+        configs = [*pools[problem.family].one_launch_each(problem), *(p.config for p in runners_up(problem))]
+        return (Proposal(config, 0) for config in dict.fromkeys(configs))
 
     return pd.concat([proposals, tabulate({ORACLE: oracle}, problems)], ignore_index=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..autotuner.datasets import read_measurements
-from ..autotuner.records import FINAL, OK, SWEEP
+from ..autotuner.records import FINAL, OK, TRIAL
 from ..backends import BACKENDS
 from ..gemm.bands import BAND_NAMES, band_of
 from ..gemm.errors import GemmpickError
@@ -23,9 +23,7 @@ class Scores:
     subject: str  # the method under test
     facts: dict[str, Any]
     has_oracle: bool
-    rows: (
-        pd.DataFrame
-    )  # per method, budget and problem: config, us, spaced_us, predicted_us, best_config, regret
+    rows: pd.DataFrame  # one per method, budget and problem
 
     @property
     def methods(self) -> list[str]:
@@ -52,7 +50,7 @@ def score(experiment: Experiment) -> Scores:
     proposals, facts = experiment.read_proposals()
     measurements = read_measurements([experiment.results])
     final = measurements[(measurements["protocol"] == FINAL.version) & (measurements["status"] == OK)]
-    kept = winners(proposals, measurements[measurements["protocol"] == SWEEP.version])
+    kept = winners(proposals, measurements[measurements["protocol"] == TRIAL.version])
     timed = kept.merge(final[["problem", "config", *STYLES]], on=["problem", "config"])
 
     keys = ["method", "budget", "problem"]
@@ -118,6 +116,7 @@ def summarise(scores: Scores) -> dict[str, Any]:
                 "bands": {
                     band: with_interval(ratios[picks["band"] == band], True)["mean"] for band in BAND_NAMES
                 },
+                "pairs": int(ratios.notna().sum()),
                 "below_0.95": int((ratios < 0.95).sum()),
                 "worst": round(float(ratios.min()), 3),
             }

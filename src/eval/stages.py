@@ -1,8 +1,8 @@
 """Runs an experiment in three stages. Each is a plan made from the results of the one before.
 
 screen  times every oracle candidate once, to find the few kernels that could be a problem's best.
-sweep   times those in each of their launches, with every method's proposals.
-final   times the sweep's winners again, in fresh rounds. Only these times are reported.
+trial   times those in each of their launches, with every method's proposals.
+final   times the trial's winners again, in fresh rounds. Only these times are reported.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from time import monotonic
 import pandas as pd
 
 from ..autotuner.datasets import export_table
-from ..autotuner.records import FINAL, OK, SCREEN, SWEEP, Runner
+from ..autotuner.records import FINAL, OK, SCREEN, TRIAL, Runner
 from ..autotuner.registry import Plan, Registry
 from ..autotuner.sweep import Advance, Settings, Tally, run_sweep
 from ..backends import BACKENDS
@@ -36,11 +36,10 @@ def fastest(measurements: pd.DataFrame, style: str, count: int) -> pd.DataFrame:
     return timed.sort_values(style, kind="stable").groupby("problem", sort=False).head(count)
 
 
-def winners(proposals: pd.DataFrame, sweep: pd.DataFrame) -> pd.DataFrame:
+def winners(proposals: pd.DataFrame, trial: pd.DataFrame) -> pd.DataFrame:
     """What a user would keep after timing a method's first `budget` candidates, in each style."""
-    passed = sweep.loc[sweep["status"] == OK, ["problem", "config", *STYLES]]
+    passed = trial.loc[trial["status"] == OK, ["problem", "config", *STYLES]]
     tried = proposals[proposals["method"] != ORACLE].merge(passed, on=["problem", "config"])
-    tried["spaced_us"] = tried["spaced_us"].fillna(tried["us"])  # a rough timing has one style
     kept = [
         tried[tried["budget"] <= budget]
         .sort_values(style, kind="stable")
@@ -52,10 +51,10 @@ def winners(proposals: pd.DataFrame, sweep: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(kept, ignore_index=True).drop(columns=list(STYLES))
 
 
-def _sweep_plan(proposals: pd.DataFrame, screen: pd.DataFrame, gpu: Gpu) -> Plan:
-    leaders = configs_by_problem(
-        pd.concat([fastest(screen, "us", _KERNELS_IN_ALL_LAUNCHES), fastest(screen, "spaced_us", 2)])
-    )
+def _trial_plan(proposals: pd.DataFrame, screen: pd.DataFrame, gpu: Gpu) -> Plan:
+    tested = proposals[(proposals["method"] == proposals["method"].iloc[0]) & (proposals["budget"] == 1)]
+    screened = fastest(screen, "us", _KERNELS_IN_ALL_LAUNCHES), fastest(screen, "spaced_us", 1)
+    leaders = configs_by_problem(pd.concat([*screened, tested])) if len(screen) else {}
     plan = configs_by_problem(
         pd.concat([proposals[proposals["method"] != ORACLE], fastest(screen, "us", _SCREEN_SURVIVORS)])
     )
@@ -97,17 +96,17 @@ def run_experiment(
         if not run("screen", runners):
             return False
         screen = registry.measurements(["screen"])
-        registry.add_plan("sweep", _sweep_plan(proposals, screen, GPUS[facts["gpu"]]), SWEEP)
+        registry.add_plan("trial", _trial_plan(proposals, screen, GPUS[facts["gpu"]]), TRIAL)
         # Everything is built first, so that all of a problem's contenders share their rounds.
-        if not ((not settings.compile_jobs or run("sweep", ())) and run("sweep", runners)):
+        if not ((not settings.compile_jobs or run("trial", ())) and run("trial", runners)):
             return False
-        sweep = registry.measurements(["sweep"])
+        trial = registry.measurements(["trial"])
         registry.add_plan(
             "final",
-            configs_by_problem(pd.concat([winners(proposals, sweep), fastest(sweep, "us", _FINALISTS)])),
+            configs_by_problem(pd.concat([winners(proposals, trial), fastest(trial, "us", _FINALISTS)])),
             FINAL,
         )
         if not run("final", runners):
             return False
-        export_table(pd.concat([screen, sweep, registry.measurements(["final"])]), experiment.results)
+        export_table(pd.concat([screen, trial, registry.measurements(["final"])]), experiment.results)
     return True

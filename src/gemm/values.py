@@ -33,6 +33,8 @@ def boolean(field: str, value: object) -> bool:
 def choice(field: str, value: object, names: Collection[str], aliases: Mapping[str, str] = {}) -> str:
     """One of `names`, given in any letter case or by an alias."""
     if isinstance(value, str):
+        if value in names:
+            return value
         spelling = value.strip().lower()
         for name in (aliases.get(spelling, spelling), spelling.upper()):
             if name in names:

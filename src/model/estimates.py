@@ -48,10 +48,7 @@ class Estimate(NamedTuple):
     exact_waves: Array  # blocks per SM
     waves: Array  # on the busiest SM
     sm_steps: Array  # K steps on the busiest SM
-    m_first: Array  # consecutive blocks step along the problem's M
-    wave_length: Array  # tiles that run together, in that direction
-    wave_width: Array  # and across it
-    wave_bytes: Array  # operands that those tiles read
+    sweep_bytes: Array  # read between two uses of one operand; all of both, if L2 holds them
     l2_bytes: Array  # loads only
     dram_bytes: Array  # loads only
     bound_us: Array  # one row per entry of BOUNDS
@@ -147,24 +144,14 @@ class Estimator:
         row_bytes = depth * self.in_bytes
         a_bytes, b_bytes = sides[0] * row_bytes, sides[1] * row_bytes
         l2_bytes = a_bytes * clusters[1] + b_bytes * clusters[0]
-        l2_bytes *= 1 + _STRADDLE_COST * (k * self.in_bytes % 32 != 0)
+        if (straddles := k * self.in_bytes % 32 != 0) is not False:  # true, or an array
+            l2_bytes *= 1 + _STRADDLE_COST * straddles
 
-        # Blocks run in bands, one swizzle group wide. A wave is part of one band, or several whole ones.
-        m_first = padded[1] + self._m_first_bias > padded[0]
-        band_length = np.where(m_first, padded[0], padded[1])
-        across = tile_count / band_length
-        at_once = self.sms * resident / k_parts
-        width = np.minimum(np.maximum(np.where(m_first, group[1], group[0]), at_once / band_length), across)
-        length = np.minimum(at_once / width, band_length)
-        # The operand that a band sweeps returns in the next band, and the one that it holds in the next wave.
-        swept_bytes, held_bytes = np.where(m_first, a_bytes, b_bytes), np.where(m_first, b_bytes, a_bytes)
-        bands, band_waves = across / width, band_length / length
-        held_now = held_bytes / bands
-        wave_bytes = swept_bytes / band_waves + held_now
-        dram_bytes = a_bytes + b_bytes
-        if not isinstance(k, int) or (m + n) * k * self.in_bytes > self._l2_keeps_bytes:
-            dram_bytes += swept_bytes * (bands - one) * self._missed(swept_bytes + held_now)
-            dram_bytes += held_bytes * (band_waves - one) * self._missed(wave_bytes)
+        sweep_bytes = dram_bytes = a_bytes + b_bytes
+        overflows = (1.0 * m + n) * k * self.in_bytes > self._l2_keeps_bytes
+        if overflows is not False:  # true, or an array
+            swept, again = self._rereads(a_bytes, b_bytes, padded, group, self.sms * resident / k_parts)
+            sweep_bytes, dram_bytes = np.where(overflows, swept, sweep_bytes), dram_bytes + again
 
         real = np.minimum(sides, self.tile)
         output_bytes = sides[0] * sides[1] * self.out_bytes
@@ -184,9 +171,25 @@ class Estimator:
         us = self._fixed_us + _REDUCTION_STEP_US * k_parts + overlapped_us.astype(np.float32) + epilogue_us
         return Estimate(
             tiles, exact_tiles / padded, tiles[0] * tiles[1] / tile_count, k_steps, k_parts, blocks,
-            exact_waves, waves, sm_steps, m_first, length, width, wave_bytes, l2_bytes, dram_bytes,
-            bound_us, epilogue_us, us,
+            exact_waves, waves, sm_steps, sweep_bytes, l2_bytes, dram_bytes, bound_us, epilogue_us, us,
         )  # fmt: skip
+
+    def _rereads(
+        self, a_bytes: Array, b_bytes: Array, padded: Array, group: Array, at_once: Array
+    ) -> tuple[Array, Array]:
+        """The bytes that one band of tiles reads, and the bytes that must come from DRAM again."""
+        # Blocks run in bands, one swizzle group wide. A wave is part of one band, or several whole ones.
+        m_first = padded[1] + self._m_first_bias > padded[0]
+        band_length, across = np.where(m_first, padded, padded[::-1])
+        width = np.minimum(np.maximum(np.where(m_first, group[1], group[0]), at_once / band_length), across)
+        bands, band_waves = across / width, np.maximum(band_length * width / at_once, self._ones)
+        # The operand that a band sweeps returns in the next band, and the one that it holds in the next wave.
+        swept_bytes, held_bytes = np.where(m_first, a_bytes, b_bytes), np.where(m_first, b_bytes, a_bytes)
+        held_now = held_bytes / bands
+        band_bytes = swept_bytes + held_now
+        again = swept_bytes * (bands - self._ones) * self._missed(band_bytes)
+        again += held_bytes * (band_waves - self._ones) * self._missed(swept_bytes / band_waves + held_now)
+        return band_bytes, again
 
     def _missed(self, bytes_between_uses: Array) -> Array:
         """The share of an operand that has left L2 before it is read again."""

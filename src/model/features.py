@@ -26,14 +26,13 @@ _PROBLEM = (
     "k_aligned_128b", "k_stride_bits", "n_aligned_32b", "n_aligned_128b",
 )  # fmt: skip
 _LOGGED = (
-    "tiles_m", "tiles_n", "size_fill_m", "size_fill_n", "wave_length", "wave_width", "k_steps", "k_parts",
-    "exact_waves", "waves", "sm_steps", "wave_bytes", "l2_bytes", "dram_bytes",
+    "tiles_m", "tiles_n", "size_fill_m", "size_fill_n", "k_steps", "k_parts",
+    "exact_waves", "waves", "sm_steps", "sweep_bytes", "l2_bytes", "dram_bytes",
     "estimate_us",
 )  # fmt: skip
 _SHARES = (
     "tensor_share", "sm_load_share", "l2_share", "dram_share", "latency_share", "epilogue_share",
     "wave_fill", "k_fill", "tile_fill", "busy_sm_share", "pipeline_fill", "one_wave",
-    "m_first",
 )  # fmt: skip
 
 FEATURES = (*_CONFIG, *_RESOURCES, *_SIZES, *_PROBLEM, *(f"log_{name}" for name in _LOGGED), *_SHARES)
@@ -90,8 +89,8 @@ class Extractor:
 
         logged, shares = matrix[_FIRST_LOGGED:_FIRST_SHARE], matrix[_FIRST_SHARE:]
         varying = (
-            at.tiles.ravel(), at.size_fill.ravel(), at.wave_length, at.wave_width, at.k_steps, at.k_parts,
-            at.exact_waves, at.waves, at.sm_steps, at.wave_bytes, at.l2_bytes, at.dram_bytes, at.us,
+            at.tiles.ravel(), at.size_fill.ravel(), at.k_steps, at.k_parts,
+            at.exact_waves, at.waves, at.sm_steps, at.sweep_bytes, at.l2_bytes, at.dram_bytes, at.us,
             at.bound_us.ravel(), at.epilogue_us,
             at.exact_waves / at.waves,
             k / (at.k_steps * e.tile_k),
@@ -99,7 +98,6 @@ class Extractor:
             np.minimum(at.exact_waves, 1),
             np.minimum(at.sm_steps / e.stages, 1),
             at.exact_waves <= e.blocks_per_sm,
-            at.m_first,
         )  # fmt: skip
         np.concatenate(varying, out=matrix[_FIRST_LOGGED:].ravel())
         np.log(logged, out=logged)

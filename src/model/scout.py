@@ -18,7 +18,7 @@ from .rankers.base import Examples, Recipe
 from .rankers.mlp import fit_mlp
 
 _PROBLEMS_PER_RANGE = 600
-_RECIPE = Recipe("mlp", hidden=(32, 16), epochs=12)
+_RECIPE = Recipe("mlp", hidden=(40,), epochs=14)
 
 
 def distil_scout(

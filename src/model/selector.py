@@ -59,7 +59,8 @@ class Selector:
         matrix, log_estimate = extractor(problem.m, problem.n, problem.k)
         choices = self._best_of(candidates, matrix, log_estimate, request)
         if options.scope == "full":
-            choices = sorted([*choices, *self._beyond(candidates, request, backends)], key=lambda c: c.score)
+            compared = [*choices[:_FAVOURITES], *self._beyond(candidates, request, backends)]
+            choices = sorted(compared, key=lambda choice: choice.score) + choices[_FAVOURITES:]
         if not choices:
             field = "M" if problem.m >= problem.n else "N"
             raise InputError(field, f"too large for any kernel ({candidates.rejections(problem)[0]})")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -60,12 +61,17 @@ class CutlassConfig:
 
     @property
     def kernel(self) -> "CutlassConfig":
-        return replace(self, raster="heuristic", swizzle=1, split_k=1, early_launch=False)
+        return _with_default_launch(self)
 
     @property
     def launch_arguments(self) -> tuple[int, ...]:
         """In the order of LaunchArgument in kernel.cuh."""
         return CHOICES["raster"].index(self.raster), self.swizzle, self.split_k, int(self.early_launch)
+
+
+@lru_cache(maxsize=2**16)  # a sweep asks for each of its rows
+def _with_default_launch(config: CutlassConfig) -> CutlassConfig:
+    return replace(config, raster="heuristic", swizzle=1, split_k=1, early_launch=False)
 
 
 _FIELDS = [entry for entry in fields(CutlassConfig) if entry.init]

@@ -72,7 +72,7 @@ class Recipe:
     feature_set: str = "full"
     seed: int = 0
     hidden: tuple[int, ...] = (128, 96, 64)
-    epochs: int = 60
+    epochs: int = 70
     members: int = 4
     max_depth: int = 8
     trees: int = 600
