@@ -88,6 +88,7 @@ def test_refused_plans(problems, choices, message):
     "text",
     [
         "M,N,K\n16,4096,1024\n1,768,3072\n",
+        "layer,M,N,K\na,1.6E+01,4.096e3,1024\nb,1,768,3072\nTotal,17,4864,4096\n",
         "\ufeffm;n;k\r\n16;4096,0;1024\r\n\r\n;;\r\n1;768;3072",
         'Decode, v2\n\nname\tK\t N\tM\t\n"qkv, fused"\t1024\t4096\t16.0\t\n# rare\nout\t3072\t768\t1\n',
         'M,N,K\n16,"4,096",1 024\nM,N,K\n1,768,3072\n1,768,3072\n',
@@ -106,6 +107,7 @@ def test_saved_tables_read_like_clean_ones(tmp_path, text):
     [
         (b"16,4096,1024\n", "no header line"),
         (b"M,N,K\n", "no shapes"),
+        (b"M,N,K\n1,2.87E+04,8\n", "line 2: N: must be a whole number"),
         (b"title\nM,N,K\n1,8,8\n0,8,8\n", "line 4: M: must be from 1"),
         (b"M,N,K\n1,8\n", "line 2: K: is required"),
         (b"M,N,K\n1,4,096,8\n", "line 2: row: has 4 cells"),

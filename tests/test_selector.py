@@ -14,6 +14,7 @@ from gemmpick.backends.cache import BuildCache
 from gemmpick.gemm.gpu import GPUS
 from gemmpick.model.candidates import Candidates
 from gemmpick.model.store import load_model
+from gemmpick.planning.shapes import training_shapes
 
 
 def test_picks_suit_the_shape():
@@ -116,6 +117,11 @@ def test_explain_agrees_with_the_pick_and_names_the_bound():
         assert bound in explanation.reasons[0]
         assert 0.7 < pick.share_of_bound <= 1.02
         assert pick.wave_fill == pytest.approx(pick.blocks / (pick.waves * pick.usable_sms), abs=1e-3)
+
+
+def test_a_limit_is_not_far_above_the_predicted_time():
+    shares = [gemmpick.explain(*shape[1:]).pick.share_of_bound for shape in training_shapes(60, seed=9)]
+    assert max(shares) < 1.1
 
 
 def test_measurements_come_before_the_model(tmp_path):

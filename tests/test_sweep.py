@@ -77,6 +77,15 @@ def test_workers_share_the_work_and_overlapping_plans_are_measured_once(registry
     assert len(registry.measurements()) == 25 + len(PROBLEMS)  # and cuBLASLt on every problem
 
 
+def test_a_plan_comes_with_cublas_though_another_timed_it_first(registry):
+    registry.add_plan("later", {PROBLEMS[0]: [narrow(8)]})
+    sweep(registry, ScriptedRunner())
+    assert sorted(config.name for config in registry.measurements(["later"])["config"]) == [
+        "cublaslt",
+        narrow(8).name,
+    ]
+
+
 def test_a_time_limit_leaves_the_rest_pending(registry):
     tally = sweep(registry, ScriptedRunner(pause_s=1), time_limit_s=0.5)
     assert tally.timed_out

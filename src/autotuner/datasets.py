@@ -28,7 +28,9 @@ Sizes = tuple[int, int, int]
 
 def default_sources() -> list[Path]:
     registry = Path(os.environ.get("GEMMPICK_DB", DEFAULT_REGISTRY))
-    return [path for path in (registry, DATASETS) if path.exists()] or [registry]
+    # Beside an installed package, a folder called datasets is somebody else's.
+    shipped = [DATASETS] if TRAINING_DATA.exists() else []
+    return [registry, *shipped] if registry.exists() or not shipped else shipped
 
 
 def registries_in(sources: Sequence[Path]) -> list[Path]:

@@ -12,6 +12,7 @@ from sqlalchemy.dialects.sqlite import insert
 from ..backends.base import Config
 from ..backends.frames import configs_by_problem, objects
 from ..baselines import parse_contender
+from ..baselines.cublaslt import DEFAULT_CUBLAS
 from ..gemm.errors import GemmpickError
 from ..gemm.problem import PROBLEM_FIELDS, Problem
 from .database import Database
@@ -232,14 +233,19 @@ def _on_gpu(gpu: str | None) -> list[ColumnElement[bool]]:
 
 
 def _in_plans(tags: Sequence[str]) -> list[ColumnElement[bool]]:
-    """Measurements that those plans made, or asked for and found already made."""
+    """Measurements that those plans made, or would have made had another plan not come first."""
     if not tags:
         return []
     owners = plans.alias()
     chosen = select(owners.c.id).where(owners.c.tag.in_(tags))
     asking = chosen.where(owners.c.protocol == measurements.c.protocol).correlate(measurements)
     asked = exists().where(plan_items.c.plan_id.in_(asking), _same_item(measurements))
-    return [measurements.c.plan_id.in_(chosen) | asked]
+    # Every job times cuBLASLt, whether or not its plan lists it.
+    anchor = measurements.c.config_id.in_(select(configs.c.id).where(configs.c.name == DEFAULT_CUBLAS.name))
+    on_problem = exists().where(
+        plan_items.c.plan_id.in_(asking), plan_items.c.problem_id == measurements.c.problem_id
+    )
+    return [measurements.c.plan_id.in_(chosen) | asked | (anchor & on_problem)]
 
 
 def _of_sizes(table: Table, sizes: tuple[int, int, int] | None) -> list[ColumnElement[bool]]:

@@ -41,7 +41,7 @@ class CompileError(Exception):
 def executable() -> str:
     found = shutil.which("nvcc")
     if found is None:
-        raise GemmpickError("nvcc is not on PATH: building kernels needs the CUDA toolkit, 12.8 or later")
+        raise GemmpickError("nvcc is not on PATH: building kernels needs the CUDA toolkit")
     return found
 
 

@@ -61,6 +61,8 @@ def propose(
     from ..eval.methods import standard_methods, tabulate, with_oracle
     from ..planning.shape_files import read_problems
 
+    if not shapes and not REFERENCE_SUITE.exists():
+        raise InputError("--shapes", "is needed, since the reference suite comes only with a checkout")
     models = [load_model(path) for path in model or [SHIPPED_MODEL]]
     problems, gpu = read_problems(shapes or REFERENCE_SUITE, {"dtype": dtype}), GPUS[models[0].gpu]
     proposals = tabulate(standard_methods(models, problems, budget, nvmmh), problems)

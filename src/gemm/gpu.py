@@ -29,7 +29,8 @@ class Gpu:
 _MIB, _GIB = 2**20, 2**30
 H100_SXM = Gpu("h100-sxm", 132, (132, 132, 120, 120, 112), 1600, 4096, 50 * _MIB, 5.5e6, 3.0e6, 80 * _GIB)
 
-# Only the H100 SXM's figures are measured. The others are its figures, scaled by the data sheets.
+# The H100 SXM's cluster counts and DRAM rate are measured, and its clock and L2 rate are typical values.
+# The other GPUs have its figures, scaled by the data sheets.
 GPUS = {
     gpu.name: gpu
     for gpu in (

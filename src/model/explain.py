@@ -12,6 +12,10 @@ from .estimates import BOUNDS, Estimator
 from .rankers.base import SPACED
 from .selector import Selector
 
+# The estimate's rates for the SM's load path and for L2 are typical ones, which good kernels beat. A limit
+# must be one that they do not: these are the ratios that one training timing in a thousand exceeds.
+_PEAK_OVER_TYPICAL = (1.0, 1.5, 2.15, 1.0, 1.0)
+
 
 @dataclass(frozen=True, slots=True)
 class Account:
@@ -31,7 +35,7 @@ class Account:
     blocks_per_sm: int
     l2_read_bytes: int
     dram_read_bytes: int
-    bounds_us: dict[str, float]  # the time that each unit alone would need
+    bounds_us: dict[str, float]  # the least time that each unit alone would need
     bound: str  # the largest of those
     share_of_bound: float  # that bound's time over the predicted time
 
@@ -69,8 +73,9 @@ def _account(selector: Selector, request: Request, pick: Pick) -> Account:
     hardware = Candidates([pick.config]).hardware(problem.family)
     estimator = Estimator(hardware, request.gpu, problem.family)
     at = estimator(problem.m, problem.n, problem.k)
-    bounds_us = {name: round(us, 2) for name, us in zip(BOUNDS, at.bound_us[:, 0].tolist(), strict=True)}
-    bound = BOUNDS[at.bound_us[:, 0].argmax()]
+    least_us = at.bound_us[:, 0] / _PEAK_OVER_TYPICAL
+    bounds_us = {name: round(us, 2) for name, us in zip(BOUNDS, least_us.tolist(), strict=True)}
+    bound = BOUNDS[least_us.argmax()]
     useful = at.size_fill.prod().item() * problem.k / (at.k_steps * estimator.tile_k).item()
     return Account(
         name=pick.name,
@@ -98,7 +103,7 @@ def _limit(pick: Account) -> str:
         f"The nearest limit is {pick.bound}, at an estimated {pick.bounds_us[pick.bound]:.1f} µs: "
         f"{pick.share_of_bound:.0%} of the predicted {pick.predicted_us:.1f} µs."
     )
-    return limit + " Most of the time goes on launching and on filling the pipeline." * (
+    return limit + " No unit is near its limit, so start-up and latency set the time." * (
         pick.share_of_bound < 0.5
     )
 

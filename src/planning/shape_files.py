@@ -13,6 +13,7 @@ from .shapes import Pair, Shape
 
 MAX_BYTES = 64 * 2**20
 _SEPARATORS = ",;\t|"
+_TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
 _FLAGS = {"true": True, "false": False}
 
 
@@ -33,6 +34,8 @@ def read_problems(path: Path, defaults: Mapping[str, object] = {}) -> list[Probl
         for row in rows:
             cells = [cell.strip() for cell in row]
             if not any(cells) or cells[0].startswith("#") or [cell.lower() for cell in cells] == header:
+                continue
+            if any(cell.lower().rstrip(":") in _TOTALS for cell in cells):
                 continue
             try:
                 if any(cells[len(header) :]):
@@ -76,4 +79,7 @@ def _value(name: str, cell: str) -> object:
     # Spreadsheets and pandas write whole numbers as 4096.0 or 4096,00.
     if whole := re.fullmatch(r"([+-]?\d{1,20})([.,]0+)?", cell):
         return int(whole[1])
+    # 4.096E+03 has all of its digits. 2.87E+04 may have been rounded from anything near it.
+    if (power := re.fullmatch(r"\d\.?(\d*)[eE]\+?(\d{1,2})", cell)) and len(power[1]) >= int(power[2]):
+        return float(cell)
     return _FLAGS.get(cell.lower(), cell)
