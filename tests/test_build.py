@@ -1,13 +1,16 @@
 """The build cache, on a small stand-in for a back end, and a few real CUTLASS kernels."""
 
 import ctypes
+import os
 import shutil
+import subprocess
+import sys
 import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import build_emitted, narrow
+from helpers import ROOT, build_emitted, narrow
 
 import gemmpick
 from gemmpick.autotuner.timer import build_timer
@@ -53,6 +56,22 @@ def test_one_bad_kernel_does_not_sink_its_batch(tmp_path, monkeypatch):
     shutil.move(tmp_path / "made", tmp_path / "copied")
     monkeypatch.setattr(nvcc, "compile_library", None)
     assert build_batch(TINY, batch, FAMILY, BuildCache(tmp_path / "copied")) == builds
+
+
+@pytest.mark.nvcc
+def test_16_processes_fill_one_cache_at_once(tmp_path):
+    script = (
+        "from test_build import *; "
+        "assert not build_batch(TINY, [narrow(2)], FAMILY, BuildCache())[narrow(2)].error"
+    )
+    environment = os.environ | {"GEMMPICK_CACHE": str(tmp_path)}
+    builders = [
+        subprocess.Popen([sys.executable, "-c", script], cwd=ROOT / "tests", env=environment)
+        for _ in range(16)
+    ]
+    assert [builder.wait() for builder in builders] == [0] * 16
+    assert BuildCache(tmp_path).get(kernel_key(TINY, narrow(2), FAMILY)).registers > 0
+    assert {path.suffix for path in (tmp_path / "v1").iterdir()} == {".json", ".so"}
 
 
 @pytest.mark.nvcc

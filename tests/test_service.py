@@ -38,7 +38,7 @@ def test_the_shell_prints_the_same_json(client, tmp_path, route):
     )
 
 
-@pytest.mark.parametrize("route", ["/select", "/rank", "/explain"])
+@pytest.mark.parametrize("route", ["/select", "/source", "/rank", "/explain"])
 @pytest.mark.parametrize(
     ("field", "value", "cause"),
     [
@@ -68,7 +68,25 @@ def test_odd_bodies_get_422(client, body):
     assert client.post("/select", content=body).status_code == 422
 
 
+def test_a_batch_answers_in_order_and_a_bad_entry_gets_its_own_error(client):
+    problems = [SQUARE, SQUARE | {"N": 50257}, 7, SQUARE | {"M": 1}]
+    first, odd, number, last = client.post("/select/batch", json={"problems": problems}).json()["results"]
+    assert [first, last] == [client.post("/select", json=problems[i]).json() for i in (0, 3)]
+    assert (odd["error"]["loc"], number["error"]["loc"]) == (
+        ["body", "problems", 1, "N"],
+        ["body", "problems", 2],
+    )
+    assert client.post("/select/batch", json={"problems": []}).json() == {"results": []}
+    assert client.post("/select/batch", json=SQUARE).status_code == 422
+
+
+def test_source_is_what_emit_writes(client, tmp_path):
+    gemmpick_command("emit", 4096, 4096, 4096, "--out", tmp_path / "kernel.cu")
+    assert client.post("/source", json=SQUARE).json()["source"] == (tmp_path / "kernel.cu").read_text()
+
+
 def test_limits(client):
+    assert "limit is 1000" in client.post("/select/batch", json={"problems": [SQUARE] * 1001}).text
     assert client.post("/select", content=bytes(MAX_BODY_BYTES + 1)).status_code == 413
     assert client.post("/select", content=(bytes(100_000) for _ in range(41))).status_code == 413
     assert "limit is 10000" in client.post("/rank", json=SQUARE | {"candidates": [{}] * 10_001}).text
@@ -77,8 +95,8 @@ def test_limits(client):
 
 def test_openapi_lists_every_field_and_its_examples_work(client):
     paths = client.get("/openapi.json").json()["paths"]
-    assert set(paths) == {"/select", "/rank", "/explain", "/healthz"}
-    for route in ("/select", "/rank", "/explain"):
+    assert set(paths) == {"/select", "/select/batch", "/source", "/rank", "/explain", "/healthz"}
+    for route in ("/select", "/source", "/rank", "/explain"):
         body = paths[route]["post"]["requestBody"]["content"]["application/json"]
         assert set(body["schema"]["properties"]) - {"candidates"} == set(REQUEST_FIELDS)
         answer = paths[route]["post"]["responses"]["200"]["content"]["application/json"]["schema"]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..gemm.errors import InputError
+from ..gemm.problem import Problem
 from ..gemm.request import BACKEND_NAMES
 from ..gemm.values import choice
 from .base import Backend, Config
@@ -22,3 +23,7 @@ def backend_named(name: object, field: str = "backend") -> Backend:
 
 def parse_config(given: Mapping[str, Any]) -> Config:
     return backend_named(given.get("backend", DEFAULT_BACKEND)).parse(given)
+
+
+def emit_source(config: Config, problem: Problem, file_name: str) -> str:
+    return BACKENDS[config.backend].emit(config, problem, file_name)

@@ -14,7 +14,7 @@ from ..gemm.errors import InputError
 from ..gemm.request import Request
 from ..model.explain import Account, explain_pick
 from ..model.selector import Selector
-from ..workflows.emit import emit_source
+from ..workflows.emit import write_source
 from .request import MeasuredOption, ModelOption
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print what the service would answer.")]
@@ -106,7 +106,7 @@ def emit(
 ) -> None:
     """Write the pick as one source file, with a C entry point and its nvcc command."""
     selection = selector.select(request)
-    emit_source(selection, out)
+    write_source(selection, out)
     print(f"wrote {selection.best.name} to {out}")
     _warn(selection.warnings)
 
@@ -117,7 +117,7 @@ def serve(
     model: ModelOption = None,
     db: MeasuredOption = None,
 ) -> None:
-    """Serve POST /select, /rank and /explain. The API's docs are at /docs."""
+    """Serve picks over HTTP. The API's docs are at /docs."""
     import uvicorn
 
     from ..serve.app import create_app

@@ -17,6 +17,7 @@ from ..gemm.values import MAX_SIZE
 from ..model.selector import MAX_CANDIDATES
 
 Schema = dict[str, Any]
+MAX_PROBLEMS = 1000
 _LATER = "Only the default works so far."
 
 
@@ -78,18 +79,28 @@ _CANDIDATE = {
 }
 
 
-def request_body(with_candidates: bool = False) -> Schema:
-    schema: Schema = {
-        "type": "object",
-        "properties": REQUEST_PROPERTIES,
-        "additionalProperties": False,
-        "allOf": [{"oneOf": [{"required": [size]}, {"required": [size.lower()]}]} for size in "MNK"],
-    }
-    example: Schema = _EXAMPLE
-    if with_candidates:
-        candidates = {"type": "array", "maxItems": MAX_CANDIDATES, "items": CONFIG}
-        schema |= {"properties": REQUEST_PROPERTIES | {"candidates": candidates}, "required": ["candidates"]}
-        example = _EXAMPLE | {"candidates": [_CANDIDATE]}
+_TEXT = {"type": "string"}
+_REQUEST: Schema = {
+    "type": "object",
+    "properties": REQUEST_PROPERTIES,
+    "additionalProperties": False,
+    "allOf": [{"oneOf": [{"required": [size]}, {"required": [size.lower()]}]} for size in "MNK"],
+}
+
+
+def _object(**properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _array(items: Schema, **more: Any) -> Schema:
+    return {"type": "array", "items": items, **more}
+
+
+_FAULT = _object(loc=_array({"type": ["string", "integer"]}), msg=_TEXT, type=_TEXT)
+SOURCE = _object(name=_TEXT, source=_TEXT, warnings=_array(_TEXT))
+
+
+def _body(schema: Schema, example: Schema) -> Schema:
     return {
         "requestBody": {
             "required": True,
@@ -98,34 +109,44 @@ def request_body(with_candidates: bool = False) -> Schema:
     }
 
 
-def responses(answer: type) -> dict[int | str, Schema]:
+def request_body(with_candidates: bool = False) -> Schema:
+    if not with_candidates:
+        return _body(_REQUEST, _EXAMPLE)
+    properties = REQUEST_PROPERTIES | {"candidates": _array(CONFIG, maxItems=MAX_CANDIDATES)}
+    schema = _REQUEST | {"properties": properties, "required": ["candidates"]}
+    return _body(schema, _EXAMPLE | {"candidates": [_CANDIDATE]})
+
+
+def batch_body() -> Schema:
+    schema = _object(problems=_array(_REQUEST, maxItems=MAX_PROBLEMS)) | {"additionalProperties": False}
+    return _body(schema, {"problems": [_EXAMPLE]})
+
+
+def batch_answer(entry: type) -> Schema:
+    return _object(results=_array({"anyOf": [record(entry), _object(error=_FAULT)]}))
+
+
+def responses(answer: Schema) -> dict[int | str, Schema]:
     def body(description: str, schema: Schema) -> Schema:
         return {"description": description, "content": {"application/json": {"schema": schema}}}
 
-    fault = {
-        "loc": {"type": "array", "items": {"type": "string"}},
-        "msg": {"type": "string"},
-        "type": {"type": "string"},
-    }
-    faults = {"type": "array", "items": {"type": "object", "properties": fault}}
-    refusal = {"type": "object", "properties": {"detail": faults}}
+    refusal = _object(detail=_array(_FAULT))
     return {
-        200: body(answer.__name__, _record(answer)),
+        200: body("The answer.", answer),
         413: body("The body is too large.", refusal),
         422: body("The field at fault, and the cause.", refusal),
     }
 
 
-def _record(annotation: Any) -> Schema:
+def record(annotation: Any) -> Schema:
     """The schema of an answer's record, in which a Config may be any back end's."""
     arguments = get_args(annotation)
     if annotation is Config:
         return CONFIG
     if is_dataclass(annotation):
-        properties = {name: _record(kind) for name, kind in get_type_hints(annotation).items()}
-        return {"type": "object", "properties": properties, "required": list(properties)}
+        return _object(**{name: record(kind) for name, kind in get_type_hints(annotation).items()})
     if get_origin(annotation) is tuple:
-        return {"type": "array", "items": _record(arguments[0])}
+        return _array(record(arguments[0]))
     if get_origin(annotation) is UnionType:
-        return {"anyOf": [_record(argument) for argument in arguments]}
+        return {"anyOf": [record(argument) for argument in arguments]}
     return TypeAdapter(annotation).json_schema()

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from ..backends import BACKENDS
+from ..backends import emit_source
 from ..model.answers import Selection
 
 
-def emit_source(selection: Selection, path: Path) -> None:
-    config = selection.best.config
+def write_source(selection: Selection, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(BACKENDS[config.backend].emit(config, selection.problem, path.name), encoding="utf-8")
+    path.write_text(emit_source(selection.best.config, selection.problem, path.name), encoding="utf-8")
