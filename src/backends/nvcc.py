@@ -92,7 +92,9 @@ def compile_library(source: Source, library: Path, timeout_s: float) -> dict[str
             _running.discard(process.pid)
             _kill_group(process.pid)
     if process.returncode:
-        errors = [line for line in log.splitlines() if "error" in line.lower()] or log.splitlines()[-3:]
+        errors = [
+            line for line in log.splitlines() if re.search(r"error\b(?! detected)", line, re.IGNORECASE)
+        ] or log.splitlines()[-3:]
         message = "\n".join(line.rpartition("/include/")[2][:300] for line in errors[:3])
         repeatable = bool(re.search(r"\(\d+\): error|^ptxas.*error", log, re.MULTILINE))
         raise CompileError(message or f"nvcc ended with status {process.returncode}", repeatable)
