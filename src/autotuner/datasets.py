@@ -14,7 +14,7 @@ from ..baselines import parse_contender
 from ..gemm.errors import GemmpickError, InputError
 from ..gemm.gpu import H100_SXM
 from .console import DEFAULT_REGISTRY
-from .records import OK, SWEEP, UNSUPPORTED
+from .records import BLAMELESS, OK, SWEEP
 from .registry import Registry
 
 DATASETS = Path(__file__).resolve().parents[2] / "datasets"
@@ -67,7 +67,8 @@ def read_timings(path: Path) -> pd.DataFrame:
         ["source", "m", "n", "k", "smem_bytes", "us", "launches"], errors="ignore"
     )
     table = gather(flat, list(config_columns), parse_config)
-    return table.assign(gpu=H100_SXM.name, protocol=SWEEP.version, status=OK, spaced_us=float("nan"))
+    untimed = dict.fromkeys(("spaced_us", "anchor_us"), float("nan"))
+    return table.assign(gpu=H100_SXM.name, protocol=SWEEP.version, status=OK, **untimed)
 
 
 def read_measurements(
@@ -78,7 +79,7 @@ def read_measurements(
     table = _read(
         sources, "measurements", sizes, filters, lambda registry: registry.measurements(tags, sizes)
     )
-    if missing := set(tags) - set(table["tag"]) - _planned_tags(sources):
+    if tags and (missing := set(tags) - set(table["tag"]) - _planned_tags(sources)):
         raise GemmpickError(
             f"no plan is called {', '.join(sorted(missing))} in {', '.join(map(str, sources))}"
         )
@@ -96,9 +97,7 @@ def _planned_tags(sources: Sequence[Path]) -> set[str]:
 def sound_kernels(sources: Sequence[Path]) -> list[Config]:
     """Our kernels that have been timed, and have never failed to build, crashed, hung or been wrong."""
     table = read_measurements(sources)
-    faulty = {
-        config.kernel for config in table.loc[~table["status"].isin([OK, UNSUPPORTED]), "config"].unique()
-    }
+    faulty = {config.kernel for config in table.loc[~table["status"].isin(BLAMELESS), "config"].unique()}
     kernels = dict.fromkeys(config.kernel for config in table.loc[table["status"] == OK, "config"].unique())
     return [kernel for kernel in kernels if kernel.backend in BACKENDS and kernel not in faulty]
 

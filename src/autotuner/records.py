@@ -16,6 +16,7 @@ WRONG = "wrong"
 CRASH = "crash"
 HANG = "hang"
 SKIPPED = "skipped"  # the kernel had already brought workers down on other problems
+BLAMELESS = (OK, UNSUPPORTED)  # any other status counts against the kernel
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a back end provides, and the records that it hands to the rest of gemmpick."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
@@ -32,10 +32,6 @@ class Config(Protocol):
 
     @property
     def launch_arguments(self) -> tuple[int, ...]: ...
-
-
-def config_fields(config: Config) -> dict[str, Any]:
-    return asdict(config)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ..autotuner.records import OK, UNSUPPORTED
+from ..autotuner.records import BLAMELESS, OK, SCREEN
 from ..backends import BACKENDS
 from ..gemm.errors import GemmpickError
 from ..gemm.gpu import GPUS, Gpu
@@ -15,17 +15,17 @@ def labelled(measurements: pd.DataFrame) -> pd.DataFrame:
     rows = measurements[
         np.array([config.backend in BACKENDS for config in measurements["config"]], dtype=bool)
     ]
-    rows = rows.sort_values("protocol", key=lambda names: names.str.startswith("screen"), kind="stable")
+    rows = rows.sort_values("protocol", key=lambda names: names == SCREEN.version, kind="stable")
     rows = rows.drop_duplicates(["problem", "config"])
     # A problem may have been timed in several jobs, at different clocks. cuBLASLt ran in each of them.
-    anchor_us = rows["anchor_us"] if "anchor_us" in rows else pd.Series(np.nan, rows.index)
+    anchor_us = rows["anchor_us"]
     cublas_us = anchor_us.groupby(pd.factorize(rows["problem"])[0]).transform("median")
     scale = (cublas_us / anchor_us).fillna(1).where(rows["status"] == OK)
     return rows[["problem", "config", "launches"]].assign(
         us=rows["us"] * scale,
         spaced_us=rows["spaced_us"] * scale,
         cublas_us=cublas_us,
-        faulty=~rows["status"].isin([OK, UNSUPPORTED]),
+        faulty=~rows["status"].isin(BLAMELESS),
     )
 
 
