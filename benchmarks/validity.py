@@ -37,7 +37,7 @@ def samples():
     tn = Family()
     groups = {"uniform": [(kernel, tn) for kernel in drawn_kernels()]}
     for seed, family in enumerate(Family(layout=layout) for layout in ("TT", "NN", "NT")):
-        drawn = random_kernels(family, 4, np.random.default_rng(seed), stratified=True)
+        drawn = random_kernels(["cutlass"], family, 4, np.random.default_rng(seed), stratified=True)
         groups[f"stratified {family.layout}"] = [(kernel, family) for kernel in drawn]
     groups |= {f"invalid {index}": [(replace(VALID, **change), tn)] for index, change in enumerate(BREAKS)}
     return groups

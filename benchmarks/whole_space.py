@@ -22,7 +22,9 @@ PROBLEMS, TOP, RANDOM_KERNELS, SEED = 20, 10, 150, 2026
 
 
 def drawn_kernels():
-    return random_kernels(Family(), RANDOM_KERNELS, np.random.default_rng(SEED), stratified=False)
+    return random_kernels(
+        ["cutlass"], Family(), RANDOM_KERNELS, np.random.default_rng(SEED), stratified=False
+    )
 
 
 def main(folder: Path = Path("runs/whole_space"), model: Path = SHIPPED_MODEL):

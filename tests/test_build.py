@@ -19,7 +19,7 @@ from gemmpick.backends.base import Builder, Source, launch_header
 from gemmpick.backends.build import build_batch, kernel_key, make_batches
 from gemmpick.backends.cache import BuildCache, cache_key
 from gemmpick.backends.cutlass import CUTLASS
-from gemmpick.backends.launch import Call, load_library
+from gemmpick.backends.launch import Call
 from gemmpick.gemm.errors import GemmpickError
 from gemmpick.gemm.problem import Family
 from gemmpick.planning.pools import random_kernels
@@ -36,10 +36,10 @@ def tiny_source(configs, _family):
             extern "C" __global__ void {config.name}_entry(int* out) {{ *out = 1; }}
             extern "C" __attribute__((visibility("default"))) const GemmpickKernel {config.name} =
                 {{nullptr, nullptr, nullptr, sizeof(GemmpickCall) + {config.stages}}};"""
-    return Source(text, tuple(config.name for config in configs))
+    return Source(nvcc.NVCC, text, tuple(config.name for config in configs))
 
 
-TINY = Builder(CUTLASS.parse, tiny_source, CUTLASS.batch_order)
+TINY = Builder(CUTLASS.parse, tiny_source, CUTLASS.batch_order, CUTLASS.load)
 
 
 @pytest.mark.nvcc
@@ -54,7 +54,7 @@ def test_one_bad_kernel_does_not_sink_its_batch(tmp_path, monkeypatch):
     assert builds[narrow(2)].registers > 0
 
     shutil.move(tmp_path / "made", tmp_path / "copied")
-    monkeypatch.setattr(nvcc, "compile_library", None)
+    monkeypatch.setattr("gemmpick.backends.build._compile", None)
     assert build_batch(TINY, batch, FAMILY, BuildCache(tmp_path / "copied")) == builds
 
 
@@ -105,11 +105,10 @@ def test_the_key_covers_source_flags_toolchain_and_host(monkeypatch):
     assert cache_key(replace(source, search_flags=("-I/elsewhere",))) == cache_key(source)
     assert kernel_key(CUTLASS, replace(narrow(2), early_launch=True), FAMILY) == cache_key(source)
     changes = [{}, {"text": source.text + " "}, {"flags": ()}, {"header_version": "CUTLASS 9"}]
+    changes.append({"compiler": replace(source.compiler, version=lambda: "other")})
     keys = [cache_key(replace(source, **change)) for change in changes]
-    for name in ("platform.machine", "gemmpick.backends.nvcc.version"):
-        monkeypatch.setattr(name, lambda: "other")
-        keys.append(cache_key(source))
-    assert len(set(keys)) == 6
+    monkeypatch.setattr("platform.machine", lambda: "other")
+    assert len({*keys, cache_key(source)}) == 6
 
 
 def test_a_missing_nvcc_is_named(monkeypatch):
@@ -127,13 +126,13 @@ def test_only_batches_that_need_the_extended_shapes_get_them():
 
 @pytest.mark.nvcc
 def test_the_timer_compiles(tmp_path):
-    assert load_library(build_timer(BuildCache(tmp_path))).timer_run
+    assert nvcc.load_library(build_timer(BuildCache(tmp_path))).timer_run
 
 
 @pytest.mark.nvcc
 def test_random_valid_kernels_build_with_the_estimated_resources(tmp_path):
     family = Family("fp16", "NT", "fp16")
-    sample = random_kernels(family, 12, np.random.default_rng(7), stratified=True)
+    sample = random_kernels(["cutlass"], family, 12, np.random.default_rng(7), stratified=True)
     batch = make_batches(CUTLASS, sample, size=3)[0]
     builds = build_batch(CUTLASS, batch, family, BuildCache(tmp_path))
     assert [builds[kernel].error for kernel in batch] == [""] * len(batch)

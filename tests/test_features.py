@@ -16,7 +16,7 @@ from gemmpick.workflows.featurise import feature_table, labelled
 
 FAMILY = Family()
 SAMPLE = Candidates(
-    with_launches(random_kernels(FAMILY, 40, np.random.default_rng(0), True), FAMILY)
+    with_launches(random_kernels(["cutlass"], FAMILY, 40, np.random.default_rng(0), True), FAMILY)
 ).hardware(FAMILY)
 
 

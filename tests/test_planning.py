@@ -55,7 +55,7 @@ def test_a_static_plan_has_likely_winners_and_poor_kernels():
 
 def test_an_exhaustive_plan_has_the_whole_pool():
     (configs,) = make_plan(PROBLEMS[:1], Choices(exhaustive=True), H100_SXM, load_model()).values()
-    assert {config.kernel for config in configs} == set(promising_kernels(PROBLEMS[0].family))
+    assert {config.kernel for config in configs} == set(promising_kernels(["cutlass"], PROBLEMS[0].family))
 
 
 def test_an_active_plan_brings_in_new_kernels():

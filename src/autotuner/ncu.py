@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..backends import BACKENDS
+from ..backends import BACKENDS, parse_config
 from ..backends.cache import BuildCache
-from ..backends.launch import load_kernel, run
+from ..backends.launch import run
 from ..gemm.errors import GemmpickError
 from ..gemm.problem import Problem
 from .compiling import look_up
@@ -65,7 +65,7 @@ def profile_fastest(
         if (entry := built.get((config.kernel, problem.family))) is None:
             raise GemmpickError(f"{config.name} is not in the build cache: run --phase compile --tag first")
         launches.append(
-            [asdict(problem), str(cache.library(entry.build)), entry.build.symbol, config.launch_arguments]
+            [asdict(problem), str(cache.library(entry.build)), entry.build.symbol, asdict(config)]
         )
     for start in range(0, len(items), _LAUNCHES_PER_RUN):
         chunk = slice(start, start + _LAUNCHES_PER_RUN)
@@ -103,8 +103,9 @@ def parse_report(output: str) -> list[dict[str, float]]:
 
 
 if __name__ == "__main__":
-    for fields, library, symbol, arguments in json.load(sys.stdin):
-        launched = Problem(**fields)
+    for problem_fields, library, symbol, config_fields in json.load(sys.stdin):
+        launched, chosen = Problem(**problem_fields), parse_config(config_fields)
         operands = make_operands(launched, int(sys.argv[1]))
-        run(load_kernel(Path(library), symbol), operands.call(launched, tuple(arguments)))
+        kernel = BACKENDS[chosen.backend].load(Path(library), symbol, chosen.kernel, launched.family)
+        run(kernel, operands.call(launched, chosen.launch_arguments))
         operands.d.cpu()  # waits for the kernel

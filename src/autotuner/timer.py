@@ -12,7 +12,9 @@ import numpy as np
 from ..backends.base import Array, Source, launch_header
 from ..backends.build import build_library
 from ..backends.cache import BuildCache
-from ..backends.launch import Call, describe_status, load_kernel, load_library
+from ..backends.launch import Call, describe_status
+from ..backends.nvcc import NVCC, load_library
+from ..baselines import BUILDERS
 from ..gemm.errors import GemmpickError, import_extra
 from ..gemm.gpu import GPUS
 from .operands import make_operands
@@ -43,7 +45,7 @@ class _Contender(ctypes.Structure):
 
 
 def build_timer(cache: BuildCache) -> Path:
-    return build_library(Source(launch_header() + Path(__file__).with_suffix(".cu").read_text()), cache)
+    return build_library(Source(NVCC, launch_header() + Path(__file__).with_suffix(".cu").read_text()), cache)
 
 
 class GpuRunner:
@@ -82,8 +84,9 @@ class GpuRunner:
         contenders = (_Contender * len(job.contenders))()
         for index, (slot, contender) in enumerate(zip(contenders, job.contenders, strict=True)):
             progress[CURRENT] = index
-            slot.kernel = ctypes.addressof(load_kernel(contender.library, contender.symbol))
-            slot.arguments = (c_int32 * 7)(*contender.config.launch_arguments)
+            config, load = contender.config, BUILDERS[contender.config.backend].load
+            kernel = load(contender.library, contender.symbol, config.kernel, job.problem.family)
+            slot.kernel, slot.arguments = ctypes.addressof(kernel), (c_int32 * 7)(*config.launch_arguments)
 
         rough_us = self._rounds(bench, contenders, np.arange(len(contenders)), 1, launches=1, styles=1)[:, 0]
         passed = np.array([slot.status == 0 for slot in contenders])

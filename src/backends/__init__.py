@@ -8,9 +8,10 @@ from ..gemm.problem import Problem
 from ..gemm.request import BACKEND_NAMES
 from ..gemm.values import choice
 from .base import Backend, Config
+from .cuda import CUDA
 from .cutlass import CUTLASS
 
-BACKENDS: dict[str, Backend] = {"cutlass": CUTLASS}
+BACKENDS: dict[str, Backend] = {"cutlass": CUTLASS, "cuda": CUDA}
 DEFAULT_BACKEND = "cutlass"
 
 

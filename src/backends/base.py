@@ -3,16 +3,24 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..gemm.problem import Family, Problem
 
+if TYPE_CHECKING:
+    from .launch import Kernel
+
 Array = NDArray[Any]
 Columns = dict[str, Array]
 """Many configurations of one back end: an integer array per field, with choices as their positions."""
+
+# A raster in which bands divide the problem's shorter side. A band keeps its part of the smaller operand
+# in L2 while the other streams past, and is at least as wide as a square wave of large tiles.
+BANDED = 3
+BAND_BYTES, BAND_ROWS = 12 * 2**20, 2048
 
 
 class Config(Protocol):
@@ -34,10 +42,34 @@ class Config(Protocol):
     def launch_arguments(self) -> tuple[int, ...]: ...
 
 
+class CompileError(Exception):
+    """A compiler refused the source, or did not finish."""
+
+    def __init__(self, message: str, repeatable: bool) -> None:
+        super().__init__(message)
+        self.repeatable = repeatable  # the source is at fault, and not this machine or this moment
+
+
+class Usage(NamedTuple):
+    registers: int = 0
+    spill_bytes: int = 0
+    smem_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Compiler:
+    version: Callable[[], str]  # raises GemmpickError if it is not installed
+    flags: tuple[str, ...]
+    suffix: str  # of the file that it makes
+    # Writes that file within a time limit, and says what each symbol uses. Raises CompileError.
+    run: Callable[["Source", Path, float], dict[str, Usage]]
+
+
 @dataclass(frozen=True)
 class Source:
-    """One translation unit for nvcc. `symbols` are the GemmpickKernel records that it exports."""
+    """One translation unit. `symbols` name the kernels in it; the device function of each is SYMBOL_entry."""
 
+    compiler: Compiler
     text: str
     symbols: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
@@ -66,9 +98,17 @@ class Hardware:
     staged_epilogue: Array  # the output passes through shared memory
     stream_k: Array  # K is shared between blocks, through a workspace
     split_k: Array
-    raster: Array  # consecutive blocks step along the shorter side (0), tile_m's side (1) or tile_n's (2)
+    # Consecutive blocks step along the shorter side (0), tile_m's side (1) or tile_n's (2), or are BANDED.
+    raster: Array
     swizzle: Array
     early_launch: Array
+    cluster_k: Array  # the blocks of a cluster that split K, and sum it in shared memory
+    early_b: Array  # B is loaded before the kernels in flight have ended
+    dependent_launch: Array
+    tma_loads: Array  # false where the threads load for themselves
+    load_bytes: Array  # the widest load of an operand that the kernel's alignment allows, up to 16
+    store_bytes: Array  # the same for the output
+    lean_start: Array  # the first load waits for no other thread
 
     def __len__(self) -> int:
         return len(self.tile_m)
@@ -89,6 +129,9 @@ class Builder:
     source: Callable[[Sequence[Any], Family], Source]
     # Kernels with equal first items may share a translation unit, and neighbours compile faster together.
     batch_order: Callable[[Any], tuple[Any, ...]]
+    # A built kernel behind the launch contract, from its file, symbol, configuration and family. The
+    # record stays at its address for the life of the process.
+    load: Callable[[Path, str, Any, Family], "Kernel"]
 
 
 @dataclass(frozen=True)
@@ -111,6 +154,9 @@ class Backend(Builder):
     fits: Callable[[Columns, Problem], Array | None]
     hardware: Callable[[Columns, Family], Hardware]
     emit: Callable[[Any, Problem, str], str]
+    source_suffix: str = ".cu"  # of the file that `emit` writes
+    # The layouts in which it may be picked: those in which its whole catalogue was checked on a GPU.
+    picked_layouts: tuple[str, ...] = ("TN",)
 
 
 def take(columns: Columns, rows: Array) -> Columns:

@@ -8,10 +8,9 @@ from threading import Event
 
 from ..gemm.errors import GemmpickError
 from ..gemm.problem import Family
-from . import nvcc
-from .base import Builder, Config, Source
+from .base import Builder, CompileError, Config, Source, Usage
 from .cache import Build, BuildCache, cache_key
-from .launch import load_kernel
+from .launch import Kernel
 
 # Parsing CUTLASS costs as much as one kernel, and each kernel adds about 0.7 GB to the compiler.
 BATCH_SIZE = 8
@@ -54,7 +53,7 @@ def build_batch(
             continue
         try:
             built = _compile(builder.source(kernels, family), cache, timeout_s)
-        except nvcc.CompileError as error:
+        except CompileError as error:
             if len(kernels) > 1:
                 waiting += [kernels[: len(kernels) // 2], kernels[len(kernels) // 2 :]]
             elif not (stop and stop.is_set()):
@@ -75,22 +74,24 @@ def build_library(source: Source, cache: BuildCache) -> Path:
         with cache.scratch() as folder:
             library = Path(folder) / "helper.so"
             try:
-                nvcc.compile_library(source, library, TIMEOUT_S)
-            except nvcc.CompileError as error:
+                source.compiler.run(source, library, TIMEOUT_S)
+            except CompileError as error:
                 raise GemmpickError(f"nvcc failed: {error}") from error
             build = Build(library=cache.put_library(library))
         cache.put(key, build)
     return cache.library(build)
 
 
+def build_and_load(builder: Builder, config: Config, family: Family, cache: BuildCache) -> Kernel:
+    build = build_batch(builder, [config.kernel], family, cache)[config.kernel]
+    if build.error:
+        raise GemmpickError(f"{config.kernel.name} does not compile: {build.error}")
+    return builder.load(cache.library(build), build.symbol, config.kernel, family)
+
+
 def _compile(source: Source, cache: BuildCache, timeout_s: float) -> list[Build]:
     with cache.scratch() as folder:
-        library = Path(folder) / "kernels.so"
-        usage = nvcc.compile_library(source, library, timeout_s)
-        # Only a library with device functions has sizes to read. The others may need a GPU to load.
-        smem_bytes = {symbol: load_kernel(library, symbol).smem_bytes for symbol in usage}
+        library = Path(folder) / f"kernels{source.compiler.suffix}"
+        usage = source.compiler.run(source, library, timeout_s)
         name = cache.put_library(library)
-    return [
-        Build(name, symbol, *usage.get(symbol, (0, 0)), smem_bytes=smem_bytes.get(symbol, 0))
-        for symbol in source.symbols
-    ]
+    return [Build(name, symbol, *usage.get(symbol, Usage())) for symbol in source.symbols]

@@ -1,4 +1,4 @@
-"""The build cache: shared libraries named by their contents, and one small entry per kernel.
+"""The build cache: libraries and cubins named by their contents, and one small entry per kernel.
 
 Files appear by atomic rename and hold no absolute paths, so that processes can fill one cache together,
 and a cache that was filled without a GPU can be copied to a machine that has one.
@@ -12,7 +12,6 @@ import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from . import nvcc
 from .base import Source
 
 _FORMAT = "v1"
@@ -31,11 +30,11 @@ class Build:
 
 
 def source_hash(source: Source) -> str:
-    return _digest(json.dumps([source.text, nvcc.CACHED_FLAGS, source.flags]).encode())
+    return _digest(json.dumps([source.text, source.compiler.flags, source.flags]).encode())
 
 
 def toolchain(source: Source) -> str:
-    return ", ".join(filter(None, (nvcc.version(), source.header_version)))
+    return ", ".join(filter(None, (source.compiler.version(), source.header_version)))
 
 
 def cache_key(source: Source) -> str:
@@ -94,4 +93,4 @@ class BuildCache:
 
     @staticmethod
     def _library_name(path: Path) -> str:
-        return f"{_digest(path.read_bytes())}.so"
+        return f"{_digest(path.read_bytes())}{path.suffix}"

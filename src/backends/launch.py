@@ -3,17 +3,15 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
-from functools import cache
-from pathlib import Path
 
 from ..gemm.problem import Problem
-from . import nvcc
 
 _BINDING_BYTES, _BINDING_ALIGNMENT = 4096, 128
+UNSUPPORTED, WORKSPACE_TOO_SMALL, LAUNCH_FAILED = -1, -2, -3
 _STATUSES = {
-    -1: "the kernel does not take this problem",
-    -2: "the workspace is too small",
-    -3: "launch failed",
+    UNSUPPORTED: "the kernel does not take this problem",
+    WORKSPACE_TOO_SMALL: "the workspace is too small",
+    LAUNCH_FAILED: "launch failed",
 }
 
 
@@ -46,17 +44,6 @@ def make_call(problem: Problem, arguments: Sequence[int], **memory: int) -> Call
     """`memory` gives the device addresses, and the workspace's size, by their names in Call."""
     sizes = (problem.m, problem.n, problem.k, problem.batch, problem.lda, problem.ldb, problem.ldd)
     return Call(*sizes, alpha=1.0, arguments=(c_int32 * 7)(*arguments), **memory)
-
-
-@cache
-def load_library(path: Path) -> ctypes.CDLL:
-    # A cached library names no folder for the CUDA runtime, so that it can move between machines.
-    ctypes.CDLL(str(nvcc.runtime_library()))
-    return ctypes.CDLL(str(path))
-
-
-def load_kernel(library: Path, symbol: str) -> Kernel:
-    return Kernel.in_dll(load_library(library), symbol)
 
 
 def run(kernel: Kernel, call: Call, stream: int = 0) -> None:

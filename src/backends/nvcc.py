@@ -1,7 +1,9 @@
-"""Runs nvcc on one translation unit, and reads what it reports."""
+"""Builds shared libraries with nvcc, and loads them."""
 
+import ctypes
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -10,9 +12,11 @@ from functools import cache
 from pathlib import Path
 
 from ..gemm.errors import GemmpickError
-from .base import Source
+from .base import CompileError, Compiler, Source, Usage
+from .launch import Kernel
+from .templates import harmless
 
-COMMON_FLAGS = (
+_COMMON_FLAGS = (
     "-std=c++17",
     "-O2",
     "-DNDEBUG",
@@ -22,20 +26,12 @@ COMMON_FLAGS = (
     "-Xcompiler=-fPIC,-fno-gnu-unique,-fvisibility=hidden",
 )
 # One CUDA runtime serves all of the cached libraries; ptxas reports registers and spills.
-CACHED_FLAGS = (*COMMON_FLAGS, "-cudart=shared", "-Xptxas=-v")
+_CACHED_FLAGS = (*_COMMON_FLAGS, "-cudart=shared", "-Xptxas=-v")
 
 _REPORT = re.compile(
     r"Function properties for (\w+)_entry\n.*?(\d+) bytes spill stores.*\n.*?Used (\d+) registers"
 )
 _running: set[int] = set()
-
-
-class CompileError(Exception):
-    """nvcc refused the source, or did not finish."""
-
-    def __init__(self, message: str, repeatable: bool) -> None:
-        super().__init__(message)
-        self.repeatable = repeatable  # the source is at fault, and not this machine or this moment
 
 
 def executable() -> str:
@@ -61,13 +57,34 @@ def runtime_library() -> Path:
     raise GemmpickError(f"the CUDA toolkit of {executable()} has no libcudart.so")
 
 
-def compile_library(source: Source, library: Path, timeout_s: float) -> dict[str, tuple[int, int]]:
-    """Builds `library`. Returns registers and bytes of spills for each symbol with a device function."""
+@cache
+def load_library(path: Path) -> ctypes.CDLL:
+    # A cached library names no folder for the CUDA runtime, so that it can move between machines.
+    ctypes.CDLL(str(runtime_library()))
+    return ctypes.CDLL(str(path))
+
+
+def load_kernel(library: Path, symbol: str, *_: object) -> Kernel:
+    return Kernel.in_dll(load_library(library), symbol)
+
+
+def build_command(file_name: str, options: str) -> str:
+    """The shell command that makes a library of an emitted file."""
+    source = harmless(file_name)
+    files = [*(() if source.endswith(".cu") else ("-x", "cu")), source, "-o", f"lib{Path(source).stem}.so"]
+    return f"nvcc {shlex.join(_COMMON_FLAGS)} {options} {shlex.join(files)}"
+
+
+def ptxas_usage(log: str) -> dict[str, Usage]:
+    return {symbol: Usage(int(registers), int(spills)) for symbol, spills, registers in _REPORT.findall(log)}
+
+
+def _compile(source: Source, library: Path, timeout_s: float) -> dict[str, Usage]:
     unit = library.with_suffix(".cu")
     unit.write_text(source.text)
     command = [
         executable(),
-        *CACHED_FLAGS,
+        *_CACHED_FLAGS,
         *source.search_flags,
         str(unit),
         *source.flags,
@@ -98,7 +115,14 @@ def compile_library(source: Source, library: Path, timeout_s: float) -> dict[str
         message = "\n".join(line.rpartition("/include/")[2][:300] for line in errors[:3])
         repeatable = bool(re.search(r"\(\d+\): error|^ptxas.*error", log, re.MULTILINE))
         raise CompileError(message or f"nvcc ended with status {process.returncode}", repeatable)
-    return {symbol: (int(registers), int(spills)) for symbol, spills, registers in _REPORT.findall(log)}
+    # Only a library with device functions has sizes to read. The others may need a GPU to load.
+    return {
+        symbol: usage._replace(smem_bytes=load_kernel(library, symbol).smem_bytes)
+        for symbol, usage in ptxas_usage(log).items()
+    }
+
+
+NVCC = Compiler(version, _CACHED_FLAGS, ".so", _compile)
 
 
 def stop_all() -> None:

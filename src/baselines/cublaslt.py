@@ -65,6 +65,7 @@ def version() -> str:
 def _source(_: Sequence[CublasConfig], family: Family) -> Source:
     include, library, _version = _installation()
     return Source(
+        nvcc.NVCC,
         text=launch_header() + Path(__file__).with_suffix(".cu").read_text(),
         symbols=("cublaslt",),
         flags=(
@@ -84,4 +85,4 @@ def _parse(given: Mapping[str, Any]) -> CublasConfig:
     return CublasConfig(integer("algorithm", given.get("algorithm", 0), 0, ALGORITHMS - 1))
 
 
-CUBLASLT = Builder(parse=_parse, source=_source, batch_order=lambda _: (0,))
+CUBLASLT = Builder(parse=_parse, source=_source, batch_order=lambda _: (0,), load=nvcc.load_kernel)

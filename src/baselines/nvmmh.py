@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..backends.cutlass.config import CHOICES, CutlassConfig, to_columns
+from ..backends.cutlass.config import CHOICES, FORM, CutlassConfig
 from ..backends.cutlass.resources import max_stages
 from ..backends.cutlass.validity import SWIZZLES, rejections
 from ..gemm.errors import import_extra
@@ -69,8 +69,8 @@ def _variants(kernel: Any, problem: Problem) -> tuple[CutlassConfig, ...]:
         if schedule != "plain":
             swizzle = max(size for size in SWIZZLES if size <= max(kernel.swizzle_factor, 1))
             config = replace(config, raster="along_n" if kernel.cta_order else "along_m", swizzle=swizzle)
-        if rejections(to_columns([config]), problem) == [""]:
-            stages = int(max_stages(to_columns([config]), problem.family)[0])
-            stages -= rejections(to_columns([replace(config, stages=stages)]), problem) != [""]
+        if rejections(FORM.to_columns([config]), problem) == [""]:
+            stages = int(max_stages(FORM.to_columns([config]), problem.family)[0])
+            stages -= rejections(FORM.to_columns([replace(config, stages=stages)]), problem) != [""]
             variants += [replace(config, stages=stages, early_launch=early) for early in (False, True)]
     return tuple(variants)

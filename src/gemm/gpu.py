@@ -1,6 +1,6 @@
 """Descriptors of the Hopper GPUs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from .values import choice
 
@@ -14,20 +14,28 @@ THREADS_PER_SM = 2048
 @dataclass(frozen=True, slots=True)
 class Gpu:
     name: str
-    sm_count: int
-    # A cluster lies within one GPC, so large ones leave SMs idle. These are the SMs that clusters of
-    # 1, 2, 4, 8 and 16 blocks fill at one block per SM (cudaOccupancyMaxActiveClusters).
-    cluster_sms: tuple[int, int, int, int, int]
+    # The SMs of each GPC. A cluster lies within one, so large clusters leave SMs idle.
+    gpc_sms: tuple[int, ...]
     clock_mhz: float  # sustained under tensor-core load
     flops_per_sm_cycle: int  # dense, on 16-bit operands
     l2_bytes: int
     l2_bytes_per_us: float
     dram_bytes_per_us: float  # what a large copy reaches
     memory_bytes: int
+    sm_count: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sm_count", sum(self.gpc_sms))
+
+    def cluster_sms(self, blocks: int) -> int:
+        """The SMs that clusters of this size fill at one block each (cudaOccupancyMaxActiveClusters)."""
+        return max(sum(sms - sms % blocks for sms in self.gpc_sms), blocks)
 
 
 _MIB, _GIB = 2**20, 2**30
-H100_SXM = Gpu("h100-sxm", 132, (132, 132, 120, 120, 112), 1600, 4096, 50 * _MIB, 5.5e6, 3.0e6, 80 * _GIB)
+# These groups give the measured counts for clusters of 1 to 16. The last eight SMs take only pairs.
+_H100_GPCS = (18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2)
+H100_SXM = Gpu("h100-sxm", _H100_GPCS, 1600, 4096, 50 * _MIB, 5.5e6, 3.0e6, 80 * _GIB)
 
 # The H100 SXM's cluster counts and DRAM rate are measured, and its clock and L2 rate are typical values.
 # The other GPUs have its figures, scaled by the data sheets.
@@ -36,10 +44,10 @@ GPUS = {
     for gpu in (
         H100_SXM,
         replace(H100_SXM, name="h200", l2_bytes=60 * _MIB, dram_bytes_per_us=4.3e6, memory_bytes=140 * _GIB),
-        Gpu("h100-pcie", 114, (114, 114, 108, 104, 96), 1400, 4096, 50 * _MIB, 4.5e6, 1.8e6, 80 * _GIB),
+        Gpu("h100-pcie", (18, 18, 16, 16, 16, 16, 14), 1400, 4096, 50 * _MIB, 4.5e6, 1.8e6, 80 * _GIB),
         replace(H100_SXM, name="h100-nvl", clock_mhz=1350, dram_bytes_per_us=3.5e6, memory_bytes=94 * _GIB),
         replace(H100_SXM, name="gh200", l2_bytes=60 * _MIB, dram_bytes_per_us=3.6e6, memory_bytes=96 * _GIB),
-        Gpu("h20", 78, (78, 78, 72, 56, 16), 1830, 1024, 60 * _MIB, 4.5e6, 3.6e6, 96 * _GIB),
+        Gpu("h20", (16, 10, 10, 10, 10, 10, 6, 6), 1830, 1024, 60 * _MIB, 4.5e6, 3.6e6, 96 * _GIB),
     )
 }
 

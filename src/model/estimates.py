@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.base import Array, Hardware
+from ..backends.base import BAND_BYTES, BAND_ROWS, BANDED, Array, Hardware
 from ..gemm.dtype import ELEMENT_BYTES
 from ..gemm.gpu import REGISTERS_PER_SM, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, THREADS_PER_SM, Gpu
 from ..gemm.problem import Family
@@ -20,6 +20,7 @@ _SM_STORE_BYTES_PER_CYCLE = 32
 _SMEM_BYTES_PER_CYCLE = 128
 _WORKSPACE_RESET_US = 2.0  # a memset before each launch, which also breaks dependent launch
 _REDUCTION_STEP_US = 0.7  # parts of K are added one after another, through global memory
+_CLUSTER_SUM_US = 0.3  # parts of K that are sent within a cluster arrive together
 _STREAM_K_MIN_STEPS = 8  # CUTLASS gives no block a shorter piece of K
 # Each half of L2 keeps its own copy of what its SMs read. Data survives while this share of L2 passes
 # between two uses of it, and is gone once that much more has. Both are fitted to Nsight Compute's counters.
@@ -54,6 +55,9 @@ class Estimate(NamedTuple):
     bound_us: Array  # one row per entry of BOUNDS
     epilogue_us: Array
     us: Array
+    tile_k: Array
+    stages: Array
+    blocks_per_sm: Array
 
 
 class Estimator:
@@ -63,82 +67,91 @@ class Estimator:
         h = hardware
         self.gpu = gpu
         self.in_bytes, self.out_bytes = ELEMENT_BYTES[family.dtype], ELEMENT_BYTES[family.out_dtype]
-
-        def floats(values: Array) -> Array:
-            return np.asarray(values, dtype=np.float32)
+        self._l2_keeps_bytes, self._l2_fades_bytes = _L2_KEEPS * gpu.l2_bytes, _L2_FADES * gpu.l2_bytes
 
         def pair(rows: Array, columns: Array) -> Array:
-            return floats(np.where(h.swap_ab, [columns, rows], [rows, columns]))
+            return np.where(h.swap_ab, [columns, rows], [rows, columns])
 
         self.tile, self.cluster = pair(h.tile_m, h.tile_n), pair(h.cluster_m, h.cluster_n)
-        self.tile_k, self.stages = floats(h.tile_k), floats(h.stages)
-        self.blocks_per_sm = floats(blocks_per_sm(h))
-        self.sms = floats(np.take(gpu.cluster_sms, np.log2(h.cluster_m * h.cluster_n).astype(int)))
-        self._swizzle, self._split_k = floats(h.swizzle), floats(h.split_k)
-        self._any_swizzle, self._any_stream_k = (h.swizzle > 1).any(), h.stream_k.any()
-        self._streams = h.stream_k & (h.split_k == 1)
-        # Blocks step along the problem's M if this, plus the excess of tiles along N, is positive.
-        # The heuristic order steps along the shorter side, and along tile_n's in a tie.
-        fixed_along_m = (h.raster == 1) != h.swap_ab
-        self._m_first_bias = floats(np.where(h.raster == 0, h.swap_ab - 0.5, (fixed_along_m - 0.5) * 1e12))
+        self.blocks_per_sm = blocks_per_sm(h)
+        cluster_size = h.cluster_m * h.cluster_n * h.cluster_k
+        self.sms = np.take([gpu.cluster_sms(size) for size in range(1, 17)], cluster_size - 1)
 
         # One wgmma takes 64 x tile_n x 32 bytes of K, and reads both operands from shared memory.
         tensor_cycles = 2 * 64 * h.tile_n * 16 / gpu.flops_per_sm_cycle
         smem_cycles = (64 + h.tile_n) * 32 / _SMEM_BYTES_PER_CYCLE
         wgmmas = h.tile_m / 64 * h.tile_k * self.in_bytes / 32
-        self.step_us = floats(wgmmas * np.maximum(tensor_cycles, smem_cycles) / gpu.clock_mhz)
-        self._ones = np.ones(len(h), dtype=np.float32)
-        self._unit_us = floats(
-            np.array(
-                [
-                    self.step_us,
-                    self.tile_k * (self.in_bytes / _SM_LOAD_BYTES_PER_CYCLE / gpu.clock_mhz),
-                    self._ones / gpu.l2_bytes_per_us,
-                    self._ones / gpu.dram_bytes_per_us,
-                    _LOAD_LATENCY_US / (self.stages - 0.5),
-                ]
-            )
+        self.step_us = wgmmas * np.maximum(tensor_cycles, smem_cycles) / gpu.clock_mhz
+        ones = np.ones(len(h))
+        unit_us = (
+            self.step_us,
+            h.tile_k * (self.in_bytes / _SM_LOAD_BYTES_PER_CYCLE / gpu.clock_mhz),
+            ones / gpu.l2_bytes_per_us,
+            ones / gpu.dram_bytes_per_us,
+            _LOAD_LATENCY_US / (h.stages - 0.5),
         )
-        self._l2_keeps_bytes, self._l2_fades_bytes = _L2_KEEPS * gpu.l2_bytes, _L2_FADES * gpu.l2_bytes
-        # Direct stores write 4 bytes a thread, and 2 when the output is transposed.
+        # Direct stores write 4 bytes a thread, and 2 when the output is transposed. Parts of K are twice as
+        # wide as the output, and a block of a cluster stores only its share of their sum.
         store_cost = np.where(h.staged_epilogue, 1, 2 + h.swap_ab) + 4 * h.stream_k
-        self._store_us = floats(store_cost * self.out_bytes / _SM_STORE_BYTES_PER_CYCLE / gpu.clock_mhz)
-        self._fixed_us = floats(LAUNCH_US + _WORKSPACE_RESET_US * h.stream_k - _REDUCTION_STEP_US)
-        self._exposed = floats(~(h.overlapped_epilogue | (self.blocks_per_sm > 1)))
-        # A block that is alone on its SM and does not persist refills its pipeline for every tile.
-        self._refill_us = floats(~h.persistent * _LOAD_LATENCY_US)
+        store_cost = np.where(h.cluster_k > 1, 2, store_cost)
+        part_us = _REDUCTION_STEP_US * h.stream_k
+        # Blocks step along the problem's M if this, plus the excess of tiles along N, is positive.
+        # The heuristic order steps along the shorter side, and along tile_n's in a tie.
+        fixed_along_m, banded = (h.raster == 1) != h.swap_ab, h.raster == BANDED
+        m_first_bias = np.where(h.raster == 0, h.swap_ab - 0.5, (fixed_along_m - 0.5) * 1e12) * ~banded
+        # A pick takes its candidates' columns of this in one call.
+        self._constants = np.array(
+            (
+                *self.tile, *self.cluster, *(banded / self.tile), *unit_us,
+                ones, h.tile_k, h.stages, self.blocks_per_sm, self.sms, h.swizzle, h.split_k,
+                h.stream_k & (h.split_k == 1), m_first_bias, banded * 1e12,
+                store_cost * self.out_bytes / _SM_STORE_BYTES_PER_CYCLE / gpu.clock_mhz,
+                LAUNCH_US + _WORKSPACE_RESET_US * h.stream_k + _CLUSTER_SUM_US * (h.cluster_k > 1) - part_us,
+                part_us,
+                ~(h.overlapped_epilogue | (self.blocks_per_sm > 1)),
+                # A block that is alone on its SM and does not persist refills its pipeline for every tile.
+                ~h.persistent * _LOAD_LATENCY_US,
+            ),
+            dtype=np.float32,
+        )  # fmt: skip
 
-    def __call__(self, m: Any, n: Any, k: Any) -> Estimate:
-        """Sizes are integers, or an array with one per candidate.
+    def __call__(self, m: Any, n: Any, k: Any, rows: Array | None = None) -> Estimate:
+        """Of all candidates, or of `rows`. Sizes are integers, or an array with one per candidate.
 
         A pick's time is mostly NumPy's cost per call here, which is lowest between arrays of one shape.
         """
-        sizes = np.empty((3, len(self.sms)), dtype=np.float32)
+        constants = self._constants if rows is None else self._constants.take(rows, axis=1)
+        tile, cluster, per_band_row, unit_us = constants[:2], constants[2:4], constants[4:6], constants[6:11]
+        (
+            one, tile_k, stages, blocks_per_sm, sms, swizzle, split_k, streams, m_first_bias, banded_bias,
+            output_us, fixed_us, part_us, exposed, refill_us,
+        ) = constants[11:]  # fmt: skip
+        sizes = np.empty((3, len(one)), dtype=np.float32)
         sizes[0], sizes[1], sizes[2] = m, n, k
-        sides, depth, one = sizes[:2], sizes[2], self._ones
+        sides, depth = sizes[:2], sizes[2]
 
-        exact_tiles = sides / self.tile
+        exact_tiles = sides / tile
         tiles = np.ceil(exact_tiles)
-        clusters = np.ceil(tiles / self.cluster)
-        group, padded = self.cluster, clusters * self.cluster
-        if self._any_swizzle:
+        clusters = np.ceil(tiles / cluster)
+        group, padded = cluster, clusters * cluster
+        if np.count_nonzero(swizzle > one):
             limit = _SWIZZLE_LIMIT.take(np.minimum(padded[0], padded[1]).astype(np.intp), mode="clip")
-            group = np.minimum(self._swizzle, limit) * self.cluster
+            group = np.minimum(swizzle, limit) * cluster
             padded = np.ceil(tiles / group) * group
         tile_count = padded[0] * padded[1]
 
-        k_steps = np.ceil(depth / self.tile_k)
-        k_parts, blocks, block_steps = one, tile_count, k_steps
-        if self._any_stream_k:
-            even_parts = np.maximum(np.minimum(self.sms / tile_count, k_steps / _STREAM_K_MIN_STEPS), one)
-            k_parts = np.where(self._streams, even_parts, np.minimum(self._split_k, k_steps))
-            blocks, block_steps = tile_count * k_parts, np.ceil(k_steps / k_parts)
-        exact_waves = blocks / self.sms
+        k_steps = np.ceil(depth / tile_k)
+        k_parts = np.minimum(split_k, k_steps)
+        if any_streams := np.count_nonzero(streams):
+            even_parts = np.maximum(np.minimum(sms / tile_count, k_steps / _STREAM_K_MIN_STEPS), one)
+            k_parts = np.where(streams, even_parts, k_parts)
+        blocks = tile_count * k_parts
+        exact_waves = blocks / sms
         waves = np.ceil(exact_waves)
-        if self._any_stream_k:
-            waves = np.where(self._streams, np.maximum(exact_waves, one), waves)
-        sm_steps = waves * block_steps
-        resident = np.minimum(self.blocks_per_sm, waves)
+        if any_streams:
+            waves = np.where(streams, np.maximum(exact_waves, one), waves)
+        sm_steps = waves * np.ceil(k_steps / k_parts)
+        resident = np.minimum(blocks_per_sm, waves)
 
         # Each operand is loaded from L2 once per cluster along the other side.
         row_bytes = depth * self.in_bytes
@@ -150,48 +163,49 @@ class Estimator:
         sweep_bytes = dram_bytes = a_bytes + b_bytes
         overflows = (1.0 * m + n) * k * self.in_bytes > self._l2_keeps_bytes
         if overflows is not False:  # true, or an array
-            swept, again = self._rereads(a_bytes, b_bytes, padded, group, self.sms * resident / k_parts)
+            m_first = padded[1] + (m_first_bias + banded_bias * ((m > n) - 0.5)) > padded[0]
+            group = np.maximum(group, per_band_row * np.maximum(BAND_BYTES / row_bytes, BAND_ROWS))
+            swept, again = self._rereads(a_bytes, b_bytes, padded, group, m_first, sms * resident / k_parts)
             sweep_bytes, dram_bytes = np.where(overflows, swept, sweep_bytes), dram_bytes + again
 
-        real = np.minimum(sides, self.tile)
-        output_bytes = sides[0] * sides[1] * self.out_bytes
-        bound_us = self._unit_us * np.array(
-            (
-                sm_steps,
-                sm_steps * (real[0] + real[1]),
-                l2_bytes + output_bytes,
-                dram_bytes + output_bytes,
-                sm_steps / resident,
-            )
+        real = np.minimum(sides, tile)
+        output_bytes = 1.0 * m * n * self.out_bytes
+        amounts = (
+            sm_steps,
+            sm_steps * (real[0] + real[1]),
+            l2_bytes + output_bytes,
+            dram_bytes + output_bytes,
+            sm_steps / resident,
         )
-        store_us = real[0] * real[1] * self._store_us
-        epilogue_us = store_us + (store_us + self._refill_us) * self._exposed * (waves - one)
+        bound_us = unit_us * np.array(amounts, dtype=np.float32)
+        store_us = real[0] * real[1] * output_us
+        epilogue_us = store_us + (store_us + refill_us) * exposed * (waves - one)
         # The units overlap, but not perfectly: the 4-norm is a little above the largest.
         overlapped_us = np.sqrt(np.sqrt(_SUM_BOUNDS @ np.square(np.square(bound_us, dtype=np.float64))))
-        us = self._fixed_us + _REDUCTION_STEP_US * k_parts + overlapped_us.astype(np.float32) + epilogue_us
+        us = fixed_us + part_us * k_parts + overlapped_us.astype(np.float32) + epilogue_us
         return Estimate(
             tiles, exact_tiles / padded, tiles[0] * tiles[1] / tile_count, k_steps, k_parts, blocks,
             exact_waves, waves, sm_steps, sweep_bytes, l2_bytes, dram_bytes, bound_us, epilogue_us, us,
+            tile_k, stages, blocks_per_sm,
         )  # fmt: skip
 
     def _rereads(
-        self, a_bytes: Array, b_bytes: Array, padded: Array, group: Array, at_once: Array
+        self, a_bytes: Array, b_bytes: Array, padded: Array, group: Array, m_first: Array, at_once: Array
     ) -> tuple[Array, Array]:
         """The bytes that one band of tiles reads, and the bytes that must come from DRAM again."""
-        # Blocks run in bands, one swizzle group wide. A wave is part of one band, or several whole ones.
-        m_first = padded[1] + self._m_first_bias > padded[0]
+        # Blocks run in bands, one group wide. A wave is part of one band, or several whole ones.
         band_length, across = np.where(m_first, padded, padded[::-1])
         width = np.minimum(np.maximum(np.where(m_first, group[1], group[0]), at_once / band_length), across)
-        bands, band_waves = across / width, np.maximum(band_length * width / at_once, self._ones)
+        bands, band_waves = across / width, np.maximum(band_length * width / at_once, 1)
         # The operand that a band sweeps returns in the next band, and the one that it holds in the next wave.
         swept_bytes, held_bytes = np.where(m_first, a_bytes, b_bytes), np.where(m_first, b_bytes, a_bytes)
         held_now = held_bytes / bands
         band_bytes = swept_bytes + held_now
-        again = swept_bytes * (bands - self._ones) * self._missed(band_bytes)
-        again += held_bytes * (band_waves - self._ones) * self._missed(swept_bytes / band_waves + held_now)
+        again = swept_bytes * (bands - 1) * self._missed(band_bytes)
+        again += held_bytes * (band_waves - 1) * self._missed(swept_bytes / band_waves + held_now)
         return band_bytes, again
 
     def _missed(self, bytes_between_uses: Array) -> Array:
         """The share of an operand that has left L2 before it is read again."""
         overflow = (bytes_between_uses - self._l2_keeps_bytes) / self._l2_fades_bytes
-        return np.minimum(np.maximum(overflow, 0), self._ones)
+        return np.minimum(np.maximum(overflow, 0), 1)

@@ -76,7 +76,7 @@ def _account(selector: Selector, request: Request, pick: Pick) -> Account:
     least_us = at.bound_us[:, 0] / _PEAK_OVER_TYPICAL
     bounds_us = {name: round(us, 2) for name, us in zip(BOUNDS, least_us.tolist(), strict=True)}
     bound = BOUNDS[least_us.argmax()]
-    useful = at.size_fill.prod().item() * problem.k / (at.k_steps * estimator.tile_k).item()
+    useful = at.size_fill.prod().item() * problem.k / (at.k_steps * at.tile_k).item()
     return Account(
         name=pick.name,
         config=pick.config,

@@ -13,7 +13,8 @@ from .estimates import BOUNDS, LAUNCH_US, Estimator
 _CONFIG = (
     "log_tile_m", "log_tile_n", "log_tile_k", "log_cluster_m", "log_cluster_n", "log_stages", "swap_ab",
     "persistent", "overlapped_epilogue", "staged_epilogue", "stream_k", "log_split_k", "raster_m",
-    "raster_n", "log_swizzle", "early_launch",
+    "raster_n", "log_swizzle", "early_launch", "cluster_split", "early_b", "dependent_launch", "tma_loads",
+    "log_load_bytes", "log_store_bytes", "lean_start", "warpgroups",
 )  # fmt: skip
 _SIZES = ("log_m", "log_n", "log_k")
 _RESOURCES = (
@@ -62,6 +63,13 @@ class Extractor:
             h.raster == 2,
             np.log(h.swizzle),
             h.early_launch,
+            h.cluster_k > 1,
+            h.early_b,
+            h.dependent_launch,
+            h.tma_loads,
+            *np.log([h.load_bytes, h.store_bytes]),
+            h.lean_start,
+            h.threads / 128,
         )
         resources = (
             *np.log(e.tile),
@@ -79,13 +87,12 @@ class Extractor:
         )
         self._fixed = np.array([*config, *resources], dtype=np.float32)
 
-    def __call__(self, m: Any, n: Any, k: Any) -> tuple[Array, Array]:
-        """The features, and the log of the analytical time. Sizes are integers, or an array per candidate."""
-        e = self.estimator
-        matrix = np.empty((len(FEATURES), self._fixed.shape[1]), dtype=np.float32)
-        matrix[:_FIRST_PROBLEM] = self._fixed
+    def __call__(self, m: Any, n: Any, k: Any, rows: Array | None = None) -> tuple[Array, Array]:
+        """The features, and the log of the analytical time. The arguments are the Estimator's."""
+        at = self.estimator(m, n, k, rows)
+        matrix = np.empty((len(FEATURES), len(at.us)), dtype=np.float32)
+        matrix[:_FIRST_PROBLEM] = self._fixed if rows is None else self._fixed.take(rows, axis=1)
         matrix[PROBLEM_ROWS] = self._of_problem(m, n, k)
-        at = e(m, n, k)
 
         logged, shares = matrix[_FIRST_LOGGED:_FIRST_SHARE], matrix[_FIRST_SHARE:]
         varying = (
@@ -93,11 +100,11 @@ class Extractor:
             at.exact_waves, at.waves, at.sm_steps, at.sweep_bytes, at.l2_bytes, at.dram_bytes, at.us,
             at.bound_us.ravel(), at.epilogue_us,
             at.exact_waves / at.waves,
-            k / (at.k_steps * e.tile_k),
+            k / (at.k_steps * at.tile_k),
             at.tile_fill,
             np.minimum(at.exact_waves, 1),
-            np.minimum(at.sm_steps / e.stages, 1),
-            at.exact_waves <= e.blocks_per_sm,
+            np.minimum(at.sm_steps / at.stages, 1),
+            at.exact_waves <= at.blocks_per_sm,
         )  # fmt: skip
         np.concatenate(varying, out=matrix[_FIRST_LOGGED:].ravel())
         np.log(logged, out=logged)

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from ..backends import BACKENDS
 from ..backends.base import Array, Config
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Problem
@@ -26,7 +25,12 @@ def _member_scores(predictor: Predictor, extractor: Extractor, problem: Problem)
 
 
 def propose_kernels(
-    predictor: Predictor, problems: Sequence[Problem], known: Sequence[Config], count: int, gpu: Gpu
+    predictor: Predictor,
+    backends: Sequence[str],
+    problems: Sequence[Problem],
+    known: Sequence[Config],
+    count: int,
+    gpu: Gpu,
 ) -> list[Config]:
     """Kernels from the whole space that together are expected to gain most over the known ones."""
     family, searched = problems[0].family, problems[:_SEARCHED_PROBLEMS]
@@ -34,7 +38,7 @@ def propose_kernels(
     for turn, problem in enumerate(searched):
         # Each search believes one ensemble member, so that the proposals spread over what is in doubt.
         believed = partial(predictor.member_score, turn)
-        for backend in BACKENDS:
+        for backend in backends:
             finds |= dict.fromkeys(
                 c.kernel for c in search(backend, problem, gpu, believed, _FINDS_PER_PROBLEM)
             )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends import BACKENDS
+from ..backends import BACKENDS, DEFAULT_BACKEND
 from ..backends.base import Config
 from ..gemm.errors import GemmpickError, InputError
 from ..gemm.gpu import Gpu
@@ -31,6 +31,7 @@ class Choices:
     new_kernels: int = 0
     max_problems: int | None = None
     seed: int = 0
+    backends: tuple[str, ...] = (DEFAULT_BACKEND,)
 
 
 def make_plan(
@@ -46,8 +47,8 @@ def make_plan(
     for problem in problems:
         try:
             require_measurable(problem)
-            for backend in BACKENDS.values():
-                backend.check_problem(problem)
+            for name in choices.backends:
+                BACKENDS[name].check_problem(problem)
         except InputError as error:
             raise GemmpickError(f"{problem}: {error}") from error
     plan: dict[Problem, list[Config]] = {}
@@ -74,14 +75,18 @@ def _plan_family(
 
     random = np.random.default_rng(choices.seed)
     if choices.pool == "full":
-        kernels = all_kernels(family)
+        kernels = all_kernels(choices.backends, family)
         refuse_if_huge(len(kernels))
         return dict.fromkeys(problems, kernels)
     pools = {"catalogue": model.catalogue.configs, "measured": measured}
-    kernels = [c.kernel for c in pools[choices.pool]] if choices.pool in pools else promising_kernels(family)
-    new = random_kernels(family, choices.random_kernels, random, stratified=True)
+    kernels = (
+        [c.kernel for c in pools[choices.pool]]
+        if choices.pool in pools
+        else promising_kernels(choices.backends, family)
+    )
+    new = random_kernels(choices.backends, family, choices.random_kernels, random, stratified=True)
     if choices.strategy == "active" and choices.new_kernels:
-        new += propose_kernels(model.predictor, problems, kernels, choices.new_kernels, gpu)
+        new += propose_kernels(model.predictor, choices.backends, problems, kernels, choices.new_kernels, gpu)
     if not kernels + new:
         raise GemmpickError(f"the pool {choices.pool} has no kernels")
     pool = Pool(kernels + new, gpu, family)

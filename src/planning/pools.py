@@ -9,29 +9,33 @@ from ..backends.base import Config, take
 from ..gemm.problem import Family
 
 
-def all_kernels(family: Family) -> list[Config]:
+def all_kernels(backends: Sequence[str], family: Family) -> list[Config]:
     return [
-        kernel for backend in BACKENDS.values() for kernel in backend.from_columns(backend.kernels(family))
+        kernel
+        for backend in (BACKENDS[name] for name in backends)
+        for kernel in backend.from_columns(backend.kernels(family))
     ]
 
 
-def promising_kernels(family: Family) -> list[Config]:
+def promising_kernels(backends: Sequence[str], family: Family) -> list[Config]:
     """What each back end expects to do well, from its hardware's rules of thumb."""
     kernels: list[Config] = []
-    for backend in BACKENDS.values():
+    for backend in (BACKENDS[name] for name in backends):
         space = backend.kernels(family)
         kernels += backend.from_columns(take(space, backend.promising(space, family)))
     return kernels
 
 
-def random_kernels(family: Family, count: int, random: np.random.Generator, stratified: bool) -> list[Config]:
-    """A sample of the whole space.
+def random_kernels(
+    backends: Sequence[str], family: Family, count: int, random: np.random.Generator, stratified: bool
+) -> list[Config]:
+    """A sample of the whole space, in equal shares from the back ends.
 
     Most of the space is small tiles with many stages in large clusters. A stratified sample gives each tile
     shape and cluster size the same chance, however many kernels have it.
     """
     kernels: list[Config] = []
-    for backend in BACKENDS.values():
+    for backend in (BACKENDS[name] for name in backends):
         space = backend.kernels(family)
         h = backend.hardware(space, family)
         weights = np.ones(len(h))
@@ -42,7 +46,7 @@ def random_kernels(family: Family, count: int, random: np.random.Generator, stra
             _, stratum, sizes = np.unique(strata, return_inverse=True, return_counts=True)
             weights /= sizes[stratum]
         rows = random.choice(
-            len(h), min(count // len(BACKENDS), len(h)), replace=False, p=weights / weights.sum()
+            len(h), min(count // len(backends), len(h)), replace=False, p=weights / weights.sum()
         )
         kernels += backend.from_columns(take(space, rows))
     return kernels

@@ -1,4 +1,4 @@
-// Prints the SMs that clusters of 1, 2, 4, 8 and 16 blocks fill, at one block per SM.
+// Prints the SMs that clusters of 1 to 16 blocks fill, at one block per SM.
 #include <cstdio>
 
 __global__ void idle() {}
@@ -7,7 +7,7 @@ int main() {
   constexpr int kSmemBytes = 200'000;
   cudaFuncSetAttribute(idle, cudaFuncAttributeMaxDynamicSharedMemorySize, kSmemBytes);
   cudaFuncSetAttribute(idle, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-  for (unsigned size = 1; size <= 16; size *= 2) {
+  for (unsigned size = 1; size <= 16; ++size) {
     cudaLaunchAttribute attribute;
     attribute.id = cudaLaunchAttributeClusterDimension;
     attribute.val.clusterDim = {size, 1, 1};

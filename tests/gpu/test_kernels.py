@@ -13,7 +13,8 @@ from gemmpick.backends.base import Source, launch_header
 from gemmpick.backends.build import build_batch, build_library
 from gemmpick.backends.cache import BuildCache
 from gemmpick.backends.cutlass.config import CutlassConfig
-from gemmpick.backends.launch import load_kernel, make_call, run
+from gemmpick.backends.launch import make_call, run
+from gemmpick.backends.nvcc import NVCC, load_kernel
 from gemmpick.baselines import BUILDERS
 from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS, CublasConfig
 from gemmpick.gemm.gpu import GPUS
@@ -64,7 +65,7 @@ def test_other_families_are_right(worker, fields):
 
 
 def test_faults_are_recorded_and_the_job_goes_on(worker):
-    library = build_library(Source(launch_header() + (HERE / "faulty.cu").read_text()), BuildCache())
+    library = build_library(Source(NVCC, launch_header() + (HERE / "faulty.cu").read_text()), BuildCache())
     healthy = job(make_problem(64, 256, 256), PLAIN)
     faulty = [Contender(CublasConfig(fault), library, "faulty") for fault in range(3)]
     outcomes = worker.measure(
@@ -109,7 +110,5 @@ def test_the_descriptor_has_the_clusters_that_fit(worker, tmp_path):
     filled = [int(sms) for sms in subprocess.check_output([tmp_path / "probe"], text=True).split()]
     print("SMs filled:", filled)
     described = GPUS[worker.runner.device.gpu].cluster_sms
-    # Cards differ in which SMs are fused off, which can move one cluster in or out.
-    assert all(
-        abs(real - wanted) <= 2**i for i, (real, wanted) in enumerate(zip(filled, described, strict=True))
-    )
+    # Cards differ in which SMs are fused off, which can move a cluster or two in or out.
+    assert all(abs(real - described(size)) <= 2 * size for size, real in enumerate(filled, start=1))

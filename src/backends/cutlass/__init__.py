@@ -1,15 +1,17 @@
 """CUTLASS 3 kernels for SM90: the three TMA warp-specialised mainloops."""
 
 from ..base import Backend
+from ..nvcc import load_kernel
 from . import config, resources, source, space, validity
 
 CUTLASS = Backend(
-    parse=config.parse,
+    parse=config.FORM.parse,
     source=source.translation_unit,
     batch_order=source.batch_order,
+    load=load_kernel,
     config_type=config.CutlassConfig,
-    to_columns=config.to_columns,
-    from_columns=config.from_columns,
+    to_columns=config.FORM.to_columns,
+    from_columns=config.FORM.from_columns,
     kernels=space.kernels,
     launches=space.launches,
     promising=space.promising,

@@ -1,15 +1,9 @@
-"""One CUTLASS configuration, and many as columns."""
+"""One CUTLASS configuration."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
 
-import numpy as np
-
-from ...gemm.errors import InputError
-from ...gemm.values import boolean, choice, integer, reject_unknown
-from ..base import Columns
+from ..columns import ConfigForm
 
 CHOICES = {
     "schedule": ("plain", "pingpong", "cooperative"),
@@ -21,10 +15,6 @@ PLAIN, PINGPONG, COOPERATIVE = range(3)
 TMA, NO_SMEM = range(2)
 DEFAULT, STREAM_K = range(2)
 HEURISTIC, ALONG_M, ALONG_N = range(3)
-
-_FLAGS = ("swap_ab", "early_launch")
-# Far above anything valid, and low enough that sizes in bytes stay within 64 bits.
-_LARGEST_VALUE = 65_536
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -74,42 +64,4 @@ def _with_default_launch(config: CutlassConfig) -> CutlassConfig:
     return replace(config, raster="heuristic", swizzle=1, split_k=1, early_launch=False)
 
 
-_FIELDS = [entry for entry in fields(CutlassConfig) if entry.init]
-FIELD_NAMES = tuple(entry.name for entry in _FIELDS)
-
-
-def parse(given: Mapping[str, Any]) -> CutlassConfig:
-    """Checks names and types. Whether the values make a kernel is for validity.py to say."""
-    reject_unknown(given, ("backend", *FIELD_NAMES))
-    values: dict[str, Any] = {}
-    for entry in _FIELDS:
-        name, value = entry.name, given.get(entry.name, entry.default)
-        if value is MISSING:
-            raise InputError(name, "is required")
-        if name in CHOICES:
-            values[name] = choice(name, value, CHOICES[name])
-        elif name in _FLAGS:
-            values[name] = boolean(name, value)
-        else:
-            values[name] = integer(name, value, high=_LARGEST_VALUE)
-    return CutlassConfig(**values)
-
-
-def to_columns(configs: Sequence[CutlassConfig]) -> Columns:
-    columns = {}
-    for name in FIELD_NAMES:
-        values = [getattr(config, name) for config in configs]
-        if name in CHOICES:
-            values = [CHOICES[name].index(value) for value in values]
-        columns[name] = np.array(values, dtype=np.int64)
-    return columns
-
-
-def from_columns(columns: Columns) -> list[CutlassConfig]:
-    def decode(name: str) -> list[Any]:
-        if name in CHOICES:
-            return [CHOICES[name][code] for code in columns[name]]
-        return columns[name].astype(bool if name in _FLAGS else int).tolist()
-
-    rows = zip(*map(decode, FIELD_NAMES), strict=True)
-    return [CutlassConfig(**dict(zip(FIELD_NAMES, row, strict=True))) for row in rows]
+FORM = ConfigForm(CutlassConfig, CHOICES)

@@ -1,7 +1,7 @@
 // A CUTLASS 3 GEMM for SM90 behind the launch contract. It follows launch.h in one source file.
 
-// The launch attribute for dependent launch is a race unless the kernel also waits. CUTLASS's own
-// switch, CUTLASS_ENABLE_GDC_FOR_SM90, breaks Stream-K in 4.2; the macro that it sets does not.
+// The launch attribute for dependent launch is a race unless the kernel also waits, so the wait does not
+// depend on a compiler flag. -DCUTLASS_ENABLE_GDC_FOR_SM90 adds a trigger at a persistent block's last tile.
 #define CUTLASS_GDC_ENABLED
 
 // The mainloop's SM90 headers stand in for its umbrella header, which is slow to parse. Order matters.

@@ -54,7 +54,7 @@ def max_stages(c: Columns, family: Family, smem_limit: int = MAX_SMEM_PER_BLOCK)
 
 
 def hardware(c: Columns, family: Family) -> Hardware:
-    persistent = c["schedule"] != PLAIN
+    persistent, never = c["schedule"] != PLAIN, np.zeros(len(c["tile_m"]), dtype=bool)
     return Hardware(
         tile_m=c["tile_m"],
         tile_n=c["tile_n"],
@@ -78,4 +78,11 @@ def hardware(c: Columns, family: Family) -> Hardware:
         raster=np.where(persistent, c["raster"], ALONG_M),
         swizzle=c["swizzle"],
         early_launch=c["early_launch"] != 0,
+        cluster_k=np.ones_like(c["tile_m"]),
+        early_b=never,
+        dependent_launch=~never,
+        tma_loads=~never,
+        load_bytes=np.full_like(c["tile_m"], 16),
+        store_bytes=np.full_like(c["tile_m"], 16),
+        lean_start=never,
     )

@@ -7,16 +7,14 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...gemm.errors import GemmpickError
 from ...gemm.problem import Family, Problem, contiguous_sizes
 from ..base import Source, launch_header
-from ..nvcc import COMMON_FLAGS
+from ..nvcc import NVCC, build_command
+from ..templates import template
 from .config import CutlassConfig
-
-if TYPE_CHECKING:
-    from jinja2 import Template
 
 _HERE = Path(__file__).parent
 _ELEMENTS = {"bf16": "cutlass::bfloat16_t", "fp16": "cutlass::half_t"}
@@ -49,16 +47,11 @@ def _version(include: Path) -> str:
     return "CUTLASS " + ".".join(re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header))
 
 
-@cache
-def _template(name: str) -> "Template":
-    from jinja2 import StrictUndefined, Template  # a pick needs no templates, and should not wait for them
-
-    return Template((_HERE / name).read_text(), undefined=StrictUndefined, keep_trailing_newline=True)
-
-
 def _flags(config: CutlassConfig) -> tuple[str, ...]:
     extended = () if config.tile_n in _STANDARD_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
-    return ("--expt-relaxed-constexpr", *extended)
+    # CUTLASS 4.2's Stream-K scheduler cannot say which tile is the last, and does not compile with this.
+    trigger = () if config.tile_scheduler == "stream_k" else ("-DCUTLASS_ENABLE_GDC_FOR_SM90",)
+    return ("--expt-relaxed-constexpr", *extended, *trigger)
 
 
 def batch_order(config: CutlassConfig) -> tuple[Any, ...]:
@@ -69,7 +62,7 @@ def batch_order(config: CutlassConfig) -> tuple[Any, ...]:
 
 def _spec(symbol: str, config: CutlassConfig, family: Family) -> str:
     staged = "TmaWarpSpecializedCooperative" if config.schedule == "cooperative" else "TmaWarpSpecialized"
-    return _template("spec.cu.jinja").render(
+    return template(_HERE / "spec.cu.jinja").render(
         symbol=symbol,
         config=config,
         family=family,
@@ -88,6 +81,7 @@ def _text(specs: Sequence[str]) -> str:
 def translation_unit(configs: Sequence[CutlassConfig], family: Family) -> Source:
     symbols = tuple(f"{config.kernel.name}_{family.name}" for config in configs)
     return Source(
+        NVCC,
         text=_text([_spec(symbol, config, family) for symbol, config in zip(symbols, configs, strict=True)]),
         symbols=symbols,
         flags=_flags(configs[0]),
@@ -98,17 +92,11 @@ def translation_unit(configs: Sequence[CutlassConfig], family: Family) -> Source
 
 def emit(config: CutlassConfig, problem: Problem, file_name: str) -> str:
     symbol = "gemmpick_kernel"
-    # The name goes into a comment and a shell command, and must not be able to leave either.
-    source = re.sub(r"[^\w .+-]|^-", "_", file_name)
-    files = [*(() if source.endswith(".cu") else ("-x", "cu")), source, "-o", f"lib{Path(source).stem}.so"]
-    command = (
-        f'nvcc {shlex.join([*COMMON_FLAGS, *_flags(config)])} -I"$CUTLASS_DIR/include" {shlex.join(files)}'
-    )
-    return _template("standalone.cu.jinja").render(
+    return template(_HERE / "standalone.cu.jinja").render(
         config=config,
         problem=problem,
         symbol=symbol,
-        command=command,
+        command=build_command(file_name, shlex.join(_flags(config)) + ' -I"$CUTLASS_DIR/include"'),
         order={"T": "row-major", "N": "column-major"},
         strides=contiguous_sizes(problem.layout),
         text=_text([_spec(symbol, config, problem.family)]),

@@ -1,24 +1,16 @@
 """Enumerates the valid configurations, as columns."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 
 from ...gemm.gpu import SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK
 from ...gemm.problem import Family
 from ..base import Array, Columns, take
+from ..columns import cross, every_depth
 from .config import CHOICES, COOPERATIVE, HEURISTIC, PINGPONG, PLAIN, STREAM_K, TMA
 from .resources import max_stages
 from .validity import CLUSTER_SIDES, SWIZZLES, TILE_K, TILE_M, TILE_N, valid
 
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
-
-
-def _cross(columns: Columns, axes: Mapping[str, Sequence[int]]) -> Columns:
-    """Every row of `columns` with every combination of the values in `axes`."""
-    rows = len(next(iter(columns.values())))
-    index, *grids = np.meshgrid(np.arange(rows), *axes.values(), indexing="ij")
-    return take(columns, index.ravel()) | {name: grid.ravel() for name, grid in zip(axes, grids, strict=True)}
 
 
 def _keep_valid(columns: Columns, family: Family) -> Columns:
@@ -39,17 +31,13 @@ def kernels(family: Family) -> Columns:
         "split_k": (1,),
         "early_launch": (0,),
     }
-    shallow = _keep_valid(_cross({"tile_m": np.array(TILE_M)}, two_stages), family)
-    depths = max_stages(shallow, family) - 1
-    rows = np.repeat(np.arange(len(depths)), depths)
-    first_of_row = np.repeat(np.cumsum(depths) - depths, depths)
-    stages = 2 + np.arange(len(rows)) - first_of_row
-    return _keep_valid(take(shallow, rows) | {"stages": stages}, family)
+    shallow = _keep_valid(cross({"tile_m": np.array(TILE_M)}, two_stages), family)
+    return _keep_valid(every_depth(shallow, max_stages(shallow, family)), family)
 
 
 def launches(columns: Columns, family: Family) -> Columns:
     axes = {"raster": range(len(CHOICES["raster"])), "swizzle": SWIZZLES, "split_k": SPLITS}
-    return _cross(_keep_valid(_cross(columns, axes), family), {"early_launch": (0, 1)})
+    return cross(_keep_valid(cross(columns, axes), family), {"early_launch": (0, 1)})
 
 
 def promising(c: Columns, family: Family) -> Array:

@@ -1,15 +1,12 @@
 """The rules that a configuration must meet, each with its reason."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 
 from ...gemm.dtype import ELEMENT_BYTES
-from ...gemm.errors import InputError
 from ...gemm.gpu import MAX_SMEM_PER_BLOCK
-from ...gemm.problem import Family, Problem, contiguous_sizes
+from ...gemm.problem import Family, Problem
 from ..base import Array, Columns
+from ..rules import Rule, first_broken, require_tma_rows, require_values
 from .config import COOPERATIVE, HEURISTIC, PLAIN, STREAM_K
 from .resources import accumulators, smem_bytes
 
@@ -20,14 +17,7 @@ CLUSTER_SIDES = (1, 2, 4, 8, 16)
 SWIZZLES = (1, 2, 4, 8)
 MAX_ACCUMULATORS = 208
 MAX_SPLIT_K = 64
-TMA_ALIGNMENT_BYTES = 16
 _MAX_GRID_Y = 65_535
-
-
-class Rule(NamedTuple):
-    name: str
-    reason: str
-    holds: Callable[[Columns, Family], Array]
 
 
 def _multicast_slices_align(c: Columns, family: Family) -> Array:
@@ -144,22 +134,9 @@ def fits(c: Columns, problem: Problem) -> Array | None:
 
 
 def rejections(c: Columns, problem: Problem) -> list[str]:
-    """The first rule that each configuration breaks, or ""."""
-    checks = [(f"{rule.name}: {rule.reason}", rule.holds(c, problem.family)) for rule in RULES]
-    if (fitting := fits(c, problem)) is not None:
-        checks.append((_GRID, fitting))
-    first = np.select([~holds for _, holds in checks], list(range(len(checks))), -1)
-    return ["" if index < 0 else checks[index][0] for index in first]
+    return first_broken(RULES, c, problem.family, {_GRID: fits(c, problem)})
 
 
 def check_problem(problem: Problem) -> None:
-    for stride, size in contiguous_sizes(problem.layout).items():
-        dtype = problem.out_dtype if stride == "ldd" else problem.dtype
-        step = TMA_ALIGNMENT_BYTES // ELEMENT_BYTES[dtype]
-        for field, value in ((size.upper(), getattr(problem, size)), (stride, getattr(problem, stride))):
-            if value % step:
-                raise InputError(
-                    field,
-                    f"TMA needs rows that are a multiple of {TMA_ALIGNMENT_BYTES} bytes, so {field} must be "
-                    f"a multiple of {step} for {dtype}: pad {value} to {value + -value % step}",
-                )
+    require_values("cutlass", problem, epilogue=("none",))
+    require_tma_rows(problem)

@@ -1,0 +1,22 @@
+"""Our own Hopper kernel: TMA and wgmma with no headers, compiled by NVRTC."""
+
+from ..base import Backend
+from . import config, launcher, resources, source, space, validity
+
+CUDA = Backend(
+    parse=config.FORM.parse,
+    source=source.translation_unit,
+    batch_order=lambda kernel: (kernel.name,),  # one kernel to a cubin
+    load=launcher.load,
+    config_type=config.CudaConfig,
+    to_columns=config.FORM.to_columns,
+    from_columns=config.FORM.from_columns,
+    kernels=space.kernels,
+    launches=space.launches,
+    promising=space.promising,
+    check_problem=validity.check_problem,
+    rejections=validity.rejections,
+    fits=validity.fits,
+    hardware=resources.hardware,
+    emit=source.emit,
+)

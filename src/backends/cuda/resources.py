@@ -1,0 +1,101 @@
+"""Threads, registers and the layout of shared memory. The source is given these, and derives none itself."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from ...gemm.gpu import MAX_SMEM_PER_BLOCK
+from ...gemm.problem import Family
+from ..base import BANDED, Array, Columns, Hardware
+from .config import FORM, PINGPONG, PLAIN, TMA, CudaConfig
+
+MAX_STAGES = 16
+_BARRIER_BYTES = 8 * (2 * MAX_STAGES + 1)
+_FRAGMENT_BYTES = 512  # 16 x 8 accumulators
+# Parts of K up to this size get memory of their own, which saves a barrier across the cluster.
+_SMALL_PARTS_BYTES = 16 * 1024
+# By the number of consumer warpgroups. Two can take the producer's registers, and need to above 128
+# accumulators. With three, ptxas refuses a wgmma that is wider than their even share.
+MAX_ACCUMULATORS = np.array([0, 208, 208, 96])
+_ACCUMULATORS_IN_EVEN_SHARE = 128
+
+
+def consumers(c: Columns) -> Array:
+    # A warpgroup owns 64 rows, or 128 of a tile of 256. In pingpong, two take turns at whole tiles.
+    return np.where((c["schedule"] == PINGPONG) | (c["tile_m"] >= 256), 2, np.maximum(c["tile_m"] // 64, 1))
+
+
+def accumulators(c: Columns) -> Array:
+    return c["tile_m"] * c["tile_n"] // (128 * np.where(c["schedule"] == PINGPONG, 1, consumers(c)))
+
+
+def stage_bytes(c: Columns) -> Array:
+    return (c["tile_m"] + c["tile_n"]) * c["tile_k"] * 2
+
+
+def layout(c: Columns) -> Columns:
+    groups, stages = consumers(c), c["stages"] * stage_bytes(c)
+    persistent, staged, split = c["schedule"] != PLAIN, c["epilogue_schedule"] == TMA, c["split_k"] > 1
+    moves_registers = accumulators(c) > _ACCUMULATORS_IN_EVEN_SHARE
+
+    # The staged epilogue has a buffer for every chunk of 64 x 64 that there is room for. A plain block has
+    # finished with its stages by then, and reuses them.
+    buffer_bytes = groups * np.minimum(c["tile_n"], 64) * 128
+    chunks = 2 * accumulators(c) // c["tile_n"] * -(-c["tile_n"] // 64)
+    room = np.where(persistent, MAX_SMEM_PER_BLOCK - _BARRIER_BYTES - stages, stages)
+    buffers = np.maximum(np.minimum(room // buffer_bytes, chunks), 1)
+
+    tile_bytes = 4 * c["tile_m"] * c["tile_n"]
+    dealt_bytes = c["split_k"] * _FRAGMENT_BYTES
+    parts_bytes = -(-tile_bytes // dealt_bytes) * dealt_bytes
+    scratch_offset = stages * np.where(split, tile_bytes <= _SMALL_PARTS_BYTES, persistent)
+    scratch_bytes = np.where(split, parts_bytes, staged * buffers * buffer_bytes)
+    barrier_offset = np.maximum(stages, scratch_offset + scratch_bytes)
+    return {
+        "consumers": groups,
+        # setmaxnreg works on whole warpgroups, so only a kernel that needs it has more than a producer warp.
+        "threads": 128 * groups + np.where(moves_registers, 128, 32),
+        "store_buffers": buffers,
+        "scratch_offset": scratch_offset,
+        "barrier_offset": barrier_offset,
+        "smem_bytes": barrier_offset + _BARRIER_BYTES,
+    }
+
+
+@lru_cache(maxsize=4096)
+def layout_of(config: CudaConfig) -> dict[str, int]:
+    return {name: int(column[0]) for name, column in layout(FORM.to_columns([config])).items()}
+
+
+def max_stages(c: Columns, smem_limit: int = MAX_SMEM_PER_BLOCK) -> Array:
+    stages = np.minimum(smem_limit // stage_bytes(c), MAX_STAGES)
+    while (over := (layout(c | {"stages": stages})["smem_bytes"] > smem_limit) & (stages > 0)).any():
+        stages = stages - over
+    return stages
+
+
+def hardware(c: Columns, _: Family) -> Hardware:
+    placed, ones = layout(c), np.ones_like(c["tile_m"])
+    return Hardware(
+        **{name: c[name] for name in ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "stages")},
+        swap_ab=c["swap_ab"] != 0,
+        smem_bytes=placed["smem_bytes"],
+        threads=placed["threads"],
+        registers=np.where(placed["threads"] == 384, 168, accumulators(c) + 26),
+        accumulators=accumulators(c),
+        persistent=c["schedule"] != PLAIN,
+        overlapped_epilogue=c["schedule"] == PINGPONG,
+        staged_epilogue=c["epilogue_schedule"] == TMA,
+        stream_k=ones == 0,
+        split_k=c["split_k"],
+        raster=BANDED * ones,
+        swizzle=ones,
+        early_launch=c["early_launch"] != 0,
+        cluster_k=c["split_k"],
+        early_b=c["early_b"] != 0,
+        dependent_launch=ones == 1,
+        tma_loads=ones == 1,
+        load_bytes=16 * ones,
+        store_bytes=16 * ones,
+        lean_start=ones == 1,
+    )

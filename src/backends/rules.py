@@ -1,0 +1,50 @@
+"""The form of a validity rule, and the demands on a problem that several back ends share."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..gemm.dtype import ELEMENT_BYTES
+from ..gemm.errors import InputError
+from ..gemm.problem import Family, Problem, contiguous_sizes
+from .base import Array, Columns
+
+TMA_ALIGNMENT_BYTES = 16
+
+
+class Rule(NamedTuple):
+    name: str
+    reason: str
+    holds: Callable[[Columns, Family], Array]
+
+
+def first_broken(
+    rules: Sequence[Rule], columns: Columns, family: Family, limits: Mapping[str, Array | None]
+) -> list[str]:
+    """For each configuration, the first rule that it breaks, else the first limit that it misses, or ""."""
+    checks = [(f"{rule.name}: {rule.reason}", rule.holds(columns, family)) for rule in rules]
+    checks += [(reason, met) for reason, met in limits.items() if met is not None]
+    first = np.select([~holds for _, holds in checks], list(range(len(checks))), -1)
+    return ["" if index < 0 else checks[index][0] for index in first]
+
+
+def require_values(backend: str, problem: Problem, **admitted: Collection[object]) -> None:
+    for field, values in admitted.items():
+        if (value := getattr(problem, field)) not in values:
+            raise InputError(
+                field, f"the {backend} back end takes {', '.join(map(str, values))}, not {value}"
+            )
+
+
+def require_tma_rows(problem: Problem) -> None:
+    for stride, size in contiguous_sizes(problem.layout).items():
+        dtype = problem.out_dtype if stride == "ldd" else problem.dtype
+        step = TMA_ALIGNMENT_BYTES // ELEMENT_BYTES[dtype]
+        for field, value in ((size.upper(), getattr(problem, size)), (stride, getattr(problem, stride))):
+            if value % step:
+                raise InputError(
+                    field,
+                    f"TMA needs rows that are a multiple of {TMA_ALIGNMENT_BYTES} bytes, so {field} must be "
+                    f"a multiple of {step} for {dtype}: pad {value} to {value + -value % step}",
+                )
