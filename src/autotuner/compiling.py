@@ -8,7 +8,7 @@ from math import ceil
 from threading import Event
 from typing import Any
 
-from ..backends import nvcc
+from ..backends import processes
 from ..backends.base import Config
 from ..backends.build import BATCH_SIZE, build_batch, make_batches
 from ..backends.cache import Build, BuildCache, cache_key, source_hash, toolchain
@@ -84,5 +84,5 @@ def compile_units(
         except BaseException:
             stop.set()
             pool.shutdown(wait=False, cancel_futures=True)
-            nvcc.stop_all()
+            processes.stop_all()
             raise

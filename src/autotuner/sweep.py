@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from threading import Event, Lock, Timer
 
-from ..backends import nvcc
+from ..backends import processes
 from ..backends.base import Config
 from ..backends.build import TIMEOUT_S
 from ..backends.cache import Build, BuildCache
@@ -129,7 +129,7 @@ class _Sweep:
     def _halt(self) -> None:
         self._stop.set()
         self._backlog.close()
-        nvcc.stop_all()
+        processes.stop_all()
 
     def _guarded(self, work: Callable[[Runner], None], runner: Runner) -> None:
         try:

@@ -10,16 +10,15 @@ from ..gemm.values import choice
 from .base import Backend, Config
 from .cuda import CUDA
 from .cutlass import CUTLASS
+from .tile import TILE
+from .triton import TRITON
 
-BACKENDS: dict[str, Backend] = {"cutlass": CUTLASS, "cuda": CUDA}
+BACKENDS: dict[str, Backend] = {"cutlass": CUTLASS, "cuda": CUDA, "triton": TRITON, "tile": TILE}
 DEFAULT_BACKEND = "cutlass"
 
 
 def backend_named(name: object, field: str = "backend") -> Backend:
-    known = choice(field, name, BACKEND_NAMES)
-    if known not in BACKENDS:
-        raise InputError(field, f"{known} is not supported yet; use {', '.join(BACKENDS)}")
-    return BACKENDS[known]
+    return BACKENDS[choice(field, name, BACKEND_NAMES)]
 
 
 def parse_config(given: Mapping[str, Any]) -> Config:

@@ -23,6 +23,10 @@ BANDED = 3
 BAND_BYTES, BAND_ROWS = 12 * 2**20, 2048
 
 
+def band_rows(k: int) -> int:
+    return max(BAND_BYTES // (2 * k), BAND_ROWS)
+
+
 class Config(Protocol):
     """A contender: a frozen dataclass of a kernel's template parameters and its launch arguments."""
 

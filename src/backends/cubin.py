@@ -16,7 +16,7 @@ from .launch import LAUNCH_FAILED, UNSUPPORTED, WORKSPACE_TOO_SMALL, Call, Kerne
 _SM_COUNT, _MAX_DYNAMIC_SMEM = 16, 8
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_UINT16, _L2_PROMOTION_256B = 1, 3
+_UINT16, _L2_PROMOTION_128B, _L2_PROMOTION_256B = 1, 2, 3
 
 # A binding holds a CUlaunchConfig, the function, two attributes, the parameters' addresses and their values.
 _CONFIG, _ATTRIBUTE = struct.Struct("7IPPIP"), struct.Struct("Q3I52x")
@@ -73,7 +73,8 @@ def tensor_map(address: int, size: tuple[int, int], pitch: int, box: tuple[int, 
     storage = ctypes.create_string_buffer(256)
     aligned = ctypes.addressof(storage) + -ctypes.addressof(storage) % 128
     shape = (c_uint64 * 2)(*size), byref(c_uint64(2 * pitch)), (c_uint32 * 2)(*box), (c_uint32 * 2)(1, 1)
-    modes = 0, _SWIZZLES[swizzle], _L2_PROMOTION_256B, 0
+    # Rows that straddle lines already fetch more than they use.
+    modes = 0, _SWIZZLES[swizzle], _L2_PROMOTION_128B if pitch % 64 else _L2_PROMOTION_256B, 0
     _check(_driver().cuTensorMapEncodeTiled(c_void_p(aligned), _UINT16, 2, c_void_p(address), *shape, *modes))
     return ctypes.string_at(aligned, 128)
 
@@ -92,7 +93,8 @@ def cubin_kernel(
     def function(_current_context: int | None) -> int | None:
         _check(driver.cuModuleLoadData(byref(module := c_void_p()), cubin.read_bytes()))
         _check(driver.cuModuleGetFunction(byref(handle := c_void_p()), module, entry.encode()))
-        _check(driver.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SMEM, smem_bytes))
+        if smem_bytes:
+            _check(driver.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SMEM, smem_bytes))
         return handle.value
 
     def bind(pointer: Any, binding: int) -> int:

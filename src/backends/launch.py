@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
 
-from ..gemm.problem import Problem
+from ..gemm.problem import Family, Problem
 
 _BINDING_BYTES, _BINDING_ALIGNMENT = 4096, 128
 UNSUPPORTED, WORKSPACE_TOO_SMALL, LAUNCH_FAILED = -1, -2, -3
@@ -34,6 +34,11 @@ class Kernel(ctypes.Structure):
         ("launch", CFUNCTYPE(c_int, c_void_p, c_void_p)),
         ("smem_bytes", c_int32),
     )
+
+
+def is_plain_product(call: Call, family: Family) -> bool:
+    """One product, unscaled, with the bias that the family needs: all that a generated kernel computes."""
+    return call.batch == call.alpha == 1 and not call.beta and (family.epilogue == "none" or bool(call.bias))
 
 
 def describe_status(status: int) -> str:

@@ -14,6 +14,7 @@ from pathlib import Path
 from ..gemm.errors import GemmpickError
 from .base import CompileError, Compiler, Source, Usage
 from .launch import Kernel
+from .processes import run_compiler
 from .templates import harmless
 
 _COMMON_FLAGS = (
@@ -31,7 +32,6 @@ _CACHED_FLAGS = (*_COMMON_FLAGS, "-cudart=shared", "-Xptxas=-v")
 _REPORT = re.compile(
     r"Function properties for (\w+)_entry\n.*?(\d+) bytes spill stores.*\n.*?Used (\d+) registers"
 )
-_running: set[int] = set()
 
 
 def executable() -> str:
@@ -91,30 +91,14 @@ def _compile(source: Source, library: Path, timeout_s: float) -> dict[str, Usage
         "-o",
         str(library),
     ]
-    # A process group of its own lets a time-out reach nvcc's children. Timing workers keep their priority.
-    with subprocess.Popen(
-        ["nice", *command],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        process_group=0,
-        env=os.environ | {"TMPDIR": str(library.parent)},
-    ) as process:
-        _running.add(process.pid)
-        try:
-            log, _ = process.communicate(timeout=timeout_s)
-        except subprocess.TimeoutExpired:
-            raise CompileError(f"nvcc took more than {timeout_s:g} s", repeatable=False) from None
-        finally:
-            _running.discard(process.pid)
-            _kill_group(process.pid)
-    if process.returncode:
+    status, log = run_compiler(command, library.parent, timeout_s)
+    if status:
         errors = [
             line for line in log.splitlines() if re.search(r"error\b(?! detected)", line, re.IGNORECASE)
         ] or log.splitlines()[-3:]
         message = "\n".join(line.rpartition("/include/")[2][:300] for line in errors[:3])
         repeatable = bool(re.search(r"\(\d+\): error|^ptxas.*error", log, re.MULTILINE))
-        raise CompileError(message or f"nvcc ended with status {process.returncode}", repeatable)
+        raise CompileError(message or f"nvcc ended with status {status}", repeatable)
     # Only a library with device functions has sizes to read. The others may need a GPU to load.
     return {
         symbol: usage._replace(smem_bytes=load_kernel(library, symbol).smem_bytes)
@@ -123,14 +107,3 @@ def _compile(source: Source, library: Path, timeout_s: float) -> dict[str, Usage
 
 
 NVCC = Compiler(version, _CACHED_FLAGS, ".so", _compile)
-
-
-def stop_all() -> None:
-    """Ends the compilations that this process has in flight."""
-    for group in list(_running):
-        _kill_group(group)
-
-
-def _kill_group(group: int) -> None:
-    with suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)

@@ -11,6 +11,7 @@ from ..gemm.problem import Family, Problem, contiguous_sizes
 from .base import Array, Columns
 
 TMA_ALIGNMENT_BYTES = 16
+BIAS_EPILOGUES = ("none", "bias", "bias_relu", "bias_gelu", "bias_silu")
 
 
 class Rule(NamedTuple):
@@ -37,14 +38,24 @@ def require_values(backend: str, problem: Problem, **admitted: Collection[object
             )
 
 
-def require_tma_rows(problem: Problem) -> None:
+def misaligned(problem: Problem) -> dict[str, tuple[str, int, int]]:
+    """By leading dimension, the field that keeps an operand's rows off 16 bytes, its value and its step."""
+    found: dict[str, tuple[str, int, int]] = {}
+    if not (problem.m * (problem.layout[0] == "N") | problem.n | problem.k | problem.lda | problem.ldb | problem.ldd) % 16:
+        return found
     for stride, size in contiguous_sizes(problem.layout).items():
         dtype = problem.out_dtype if stride == "ldd" else problem.dtype
         step = TMA_ALIGNMENT_BYTES // ELEMENT_BYTES[dtype]
         for field, value in ((size.upper(), getattr(problem, size)), (stride, getattr(problem, stride))):
             if value % step:
-                raise InputError(
-                    field,
-                    f"TMA needs rows that are a multiple of {TMA_ALIGNMENT_BYTES} bytes, so {field} must be "
-                    f"a multiple of {step} for {dtype}: pad {value} to {value + -value % step}",
-                )
+                found.setdefault(stride, (field, value, step))
+    return found
+
+
+def require_tma_rows(problem: Problem) -> None:
+    for field, value, step in misaligned(problem).values():
+        raise InputError(
+            field,
+            f"TMA needs rows that are a multiple of {TMA_ALIGNMENT_BYTES} bytes, so {field} must be "
+            f"a multiple of {step} for {problem.dtype}: pad {value} to {value + -value % step}",
+        )

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from jinja2 import Template
 
+ORDER_NAMES = {"T": "row-major", "N": "column-major"}
+
 
 @cache
 def template(path: Path) -> "Template":

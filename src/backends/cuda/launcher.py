@@ -5,9 +5,9 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from ...gemm.problem import Family
-from ..base import BAND_BYTES, BAND_ROWS
+from ..base import band_rows
 from ..cubin import Launch, cubin_kernel, sm_budget, tensor_map
-from ..launch import Call, Kernel
+from ..launch import Call, Kernel, is_plain_product
 from .config import CudaConfig
 from .resources import layout_of
 
@@ -28,7 +28,7 @@ def tile_order(rows: int, columns: int, k: int, cluster_rows: int, cluster_colum
     """The members of Parameters from cluster_tiles to last_band_width."""
     counts, divides_rows = (-(-rows // cluster_rows), -(-columns // cluster_columns)), rows <= columns
     across, along = counts if divides_rows else counts[::-1]
-    widest = max(BAND_BYTES // (2 * k), BAND_ROWS) // (cluster_rows if divides_rows else cluster_columns)
+    widest = band_rows(k) // (cluster_rows if divides_rows else cluster_columns)
     width = -(-across // -(-across // widest))
     last_band = (across - 1) // width
     widths = (width * along, width, across - last_band * width)
@@ -40,10 +40,10 @@ def _box_rows(size: int, tile: int, sharers: int, multicast: bool) -> int:
     return tile // sharers if multicast else min(tile, size + -size % 8)
 
 
-def plan(c: CudaConfig, needs_bias: bool, call: Call) -> Launch | None:
+def plan(c: CudaConfig, family: Family, call: Call) -> Launch | None:
     d, k, ldd = call.d, call.k, call.ldd
     misaligned = (call.a | call.b | d) % 16 or (call.n | k | call.lda | call.ldb | ldd) % 8
-    if misaligned or call.batch != 1 or call.alpha != 1 or call.beta or (needs_bias and not call.bias):
+    if misaligned or not is_plain_product(call, family):
         return None
     operands = (call.a, call.m, call.lda), (call.b, call.n, call.ldb)
     (row_data, rows, row_pitch), (column_data, columns, column_pitch) = operands[:: -1 if c.swap_ab else 1]
@@ -77,5 +77,5 @@ def plan(c: CudaConfig, needs_bias: bool, call: Call) -> Launch | None:
 
 @cache
 def load(cubin: Path, symbol: str, config: CudaConfig, family: Family) -> Kernel:
-    planner = partial(plan, config, family.epilogue != "none")
+    planner = partial(plan, config, family)
     return cubin_kernel(cubin, f"{symbol}_entry", layout_of(config)["smem_bytes"], planner)

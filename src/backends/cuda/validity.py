@@ -5,16 +5,15 @@ import numpy as np
 from ...gemm.gpu import MAX_SMEM_PER_BLOCK
 from ...gemm.problem import Family, Problem
 from ..base import Array, Columns
-from ..rules import Rule, first_broken, require_tma_rows, require_values
+from ..rules import BIAS_EPILOGUES, Rule, first_broken, require_tma_rows, require_values
 from .config import NO_SMEM, PLAIN
 from .resources import MAX_ACCUMULATORS, MAX_STAGES, accumulators, consumers, layout
 
 TILE_M = (64, 128, 192, 256)
 TILE_N = tuple(range(8, 257, 8))
 TILE_K = (64, 128, 256)
-CLUSTER_SIDES = (1, 2)
+CLUSTER_SIDES = (1, 2, 4)
 MAX_CLUSTER = 8
-EPILOGUES = ("none", "bias", "bias_relu", "bias_gelu", "bias_silu")
 
 
 def cluster_size(c: Columns) -> Array:
@@ -39,8 +38,8 @@ RULES = (
     ),
     Rule(
         "multicast",
-        "a tile is shared by at most 2 blocks along each side",
-        lambda c, _: np.isin(c["cluster_m"], CLUSTER_SIDES) & np.isin(c["cluster_n"], CLUSTER_SIDES),
+        "1, 2 or 4 blocks share a tile, and 4 need a tile_n that is a multiple of 32",
+        lambda c, _: np.isin(c["cluster_m"], CLUSTER_SIDES) & np.isin(c["cluster_n"], CLUSTER_SIDES) & (c["tile_n"] % np.where(c["cluster_m"] > 2, 32, 8) == 0),
     ),
     Rule(
         "cluster",
@@ -99,5 +98,5 @@ def rejections(c: Columns, problem: Problem) -> list[str]:
 
 
 def check_problem(problem: Problem) -> None:
-    require_values("cuda", problem, layout=("TN",), epilogue=EPILOGUES)
+    require_values("cuda", problem, layout=("TN",), epilogue=BIAS_EPILOGUES)
     require_tma_rows(problem)

@@ -1,0 +1,23 @@
+"""A CUDA Tile (cuTile) kernel, compiled ahead of time to cubins."""
+
+from ..base import Backend
+from . import config, launcher, resources, source, space, validity
+
+TILE = Backend(
+    parse=config.FORM.parse,
+    source=source.translation_unit,
+    batch_order=lambda kernel: (kernel.name,),  # one kernel to a cubin
+    load=launcher.load,
+    config_type=config.TileConfig,
+    to_columns=config.FORM.to_columns,
+    from_columns=config.FORM.from_columns,
+    kernels=space.kernels,
+    launches=lambda columns, _: columns,
+    promising=space.promising,
+    check_problem=validity.check_problem,
+    rejections=validity.rejections,
+    fits=validity.fits,
+    hardware=resources.hardware,
+    emit=source.emit,
+    source_suffix=".py",
+)

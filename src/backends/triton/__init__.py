@@ -1,0 +1,24 @@
+"""Triton kernels, compiled ahead of time: a masked one for any problem, and a persistent one with TMA."""
+
+from ..base import Backend
+from . import config, launcher, resources, source, space, validity
+
+TRITON = Backend(
+    parse=config.FORM.parse,
+    source=source.translation_unit,
+    batch_order=lambda kernel: (kernel.name,),  # one kernel to a cubin
+    load=launcher.load,
+    config_type=config.TritonConfig,
+    to_columns=config.FORM.to_columns,
+    from_columns=config.FORM.from_columns,
+    kernels=space.kernels,
+    launches=lambda columns, _: columns,
+    promising=space.promising,
+    check_problem=validity.check_problem,
+    rejections=validity.rejections,
+    fits=validity.fits,
+    hardware=resources.hardware,
+    emit=source.emit,
+    source_suffix=".py",
+    picked_layouts=("TN", "TT", "NN", "NT"),
+)

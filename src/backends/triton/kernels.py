@@ -1,0 +1,106 @@
+"""D = A @ B in Triton. A_ROW_MAJOR and B_ROW_MAJOR give the layout, and D is row-major."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def tile_at(index: tl.int32, m: tl.int32, n: tl.int32, band_rows: tl.int32, TILE_M: tl.constexpr, TILE_N: tl.constexpr) -> tuple:
+    """A tile's first row and column. Tiles are taken in bands, so that blocks share operands in L2."""
+    down, right = (m - 1) // TILE_M + 1, (n - 1) // TILE_N + 1
+    across, along = tl.where(m <= n, down, right), tl.where(m <= n, right, down)
+    width = tl.minimum(tl.where(m <= n, band_rows // TILE_M, band_rows // TILE_N), across)
+    first, within = index // (width * along) * width, index % (width * along)
+    width = tl.minimum(width, across - first)
+    short, long = first + within % width, within // width
+    return tl.where(m <= n, short, long) * TILE_M, tl.where(m <= n, long, short) * TILE_N
+
+
+@triton.jit
+def finish(sums: tl.tensor, bias: tl.tensor, columns: tl.tensor, n: tl.int32, EPILOGUE: tl.constexpr) -> tl.tensor:
+    if EPILOGUE != "none":
+        sums += tl.load(bias + columns, columns < n, 0.0).to(tl.float32)[None, :]
+    if EPILOGUE == "bias_relu":
+        sums = tl.where(sums < 0, 0.0, sums)
+    if EPILOGUE == "bias_silu":
+        sums *= tl.sigmoid(sums)
+    if EPILOGUE == "bias_gelu":  # the tanh form, as in cuBLASLt
+        sums *= tl.sigmoid(sums * (1.5957691 + 0.0713548 * sums * sums))
+    return sums
+
+
+@triton.jit
+def follow_earlier_kernels(DEPENDENT: tl.constexpr) -> None:
+    if DEPENDENT:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def promised(value: tl.int32, ALIGNED: tl.constexpr) -> tl.int32:
+    """The same value, which the compiler now knows to be whole 16 bytes. It needs that to pipeline loads."""
+    if ALIGNED:
+        value = value // 8 * 8
+    return value
+
+
+@triton.jit
+def masked(
+    a: tl.tensor, b: tl.tensor, d: tl.tensor, bias: tl.tensor,
+    m: tl.int32, n: tl.int32, k: tl.int32, band_rows: tl.int32, lda: tl.int32, ldb: tl.int32, ldd: tl.int32,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    A_ROW_MAJOR: tl.constexpr, B_ROW_MAJOR: tl.constexpr, EPILOGUE: tl.constexpr, DEPENDENT: tl.constexpr,
+    ALIGNED_INPUTS: tl.constexpr, ALIGNED_OUTPUT: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile for each block, on any sizes and strides. Sizes have 32 bits and offsets 64."""
+    row, column = tile_at(tl.program_id(0), m, n, band_rows, TILE_M, TILE_N)
+    rows, columns, depths = row + tl.arange(0, TILE_M), column + tl.arange(0, TILE_N), tl.arange(0, TILE_K)
+    a_pitch, b_pitch = promised(lda, ALIGNED_INPUTS).to(tl.int64), promised(ldb, ALIGNED_INPUTS).to(tl.int64)
+    if A_ROW_MAJOR:
+        a_tile, a_step = a + rows[:, None] * a_pitch + depths[None, :], TILE_K
+    else:
+        a_tile, a_step = a + rows[:, None] + depths[None, :] * a_pitch, TILE_K * a_pitch
+    if B_ROW_MAJOR:
+        b_tile, b_step = b + depths[:, None] * b_pitch + columns[None, :], TILE_K * b_pitch
+    else:
+        b_tile, b_step = b + depths[:, None] + columns[None, :] * b_pitch, TILE_K
+    real_rows = rows[:, None] < promised(m, ALIGNED_INPUTS and not A_ROW_MAJOR)
+    real_columns = columns[None, :] < promised(n, ALIGNED_INPUTS and B_ROW_MAJOR)
+    depth = promised(k, ALIGNED_INPUTS and (A_ROW_MAJOR or not B_ROW_MAJOR))
+
+    follow_earlier_kernels(DEPENDENT)
+    sums = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for step in range((k - 1) // TILE_K + 1):
+        real_depths = depths < depth - step * TILE_K
+        x = tl.load(a_tile, real_rows & real_depths[None, :], 0.0)
+        y = tl.load(b_tile, real_depths[:, None] & real_columns, 0.0)
+        sums = tl.dot(x, y, sums)
+        a_tile += a_step
+        b_tile += b_step
+    d_tile = d + rows[:, None] * promised(ldd, ALIGNED_OUTPUT).to(tl.int64) + columns[None, :]
+    inside = (rows[:, None] < m) & (columns[None, :] < promised(n, ALIGNED_OUTPUT))
+    tl.store(d_tile, finish(sums, bias, columns, n, EPILOGUE).to(d.dtype.element_ty), inside)
+
+
+@triton.jit
+def persistent(
+    a: tl.tensor_descriptor, b: tl.tensor_descriptor, d: tl.tensor_descriptor, bias: tl.tensor,
+    m: tl.int32, n: tl.int32, k: tl.int32, band_rows: tl.int32,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    A_ROW_MAJOR: tl.constexpr, B_ROW_MAJOR: tl.constexpr, EPILOGUE: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """One block for each SM, which loads its next tile while it stores one. TMA clips at the edges."""
+    tiles = ((m - 1) // TILE_M + 1) * ((n - 1) // TILE_N + 1)
+    follow_earlier_kernels(DEPENDENT)
+    stored = tl.program_id(0) - tl.num_programs(0)
+    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row, column = tile_at(index, m, n, band_rows, TILE_M, TILE_N)
+        sums = tl.zeros((TILE_M, TILE_N), tl.float32)
+        for step in range((k - 1) // TILE_K + 1):
+            x = a.load([row, step * TILE_K]) if A_ROW_MAJOR else a.load([step * TILE_K, row]).T
+            y = b.load([step * TILE_K, column]) if B_ROW_MAJOR else b.load([column, step * TILE_K]).T
+            sums = tl.dot(x, y, sums)
+        # The loads run tiles ahead of the store. A count of its own keeps their values out of the pipeline.
+        stored += tl.num_programs(0)
+        row, column = tile_at(stored, m, n, band_rows, TILE_M, TILE_N)
+        d.store([row, column], finish(sums, bias, column + tl.arange(0, TILE_N), n, EPILOGUE).to(d.dtype))
