@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from gemmpick.autotuner.records import CURRENT, HEARTBEAT, OK, WRONG, Device, Outcome
+from gemmpick.backends import emit_source
 from gemmpick.backends.cutlass.config import CutlassConfig
 from gemmpick.backends.cutlass.source import include_dir
-from gemmpick.workflows.emit import write_source
 
 ROOT = Path(__file__).parents[1]
 COOPERATIVE = {
@@ -38,9 +38,9 @@ def gemmpick_command(*arguments, status=0, program=("-m", "gemmpick.cli"), **opt
     return done.stdout + done.stderr
 
 
-def build_emitted(selection, folder):
-    """Builds a pick's source with the command in its opening comment."""
-    write_source(selection, folder / "my kernel.cu")
+def build_emitted(config, problem, folder):
+    """Builds a kernel's source with the command in its opening comment."""
+    (folder / "my kernel.cu").write_text(emit_source(config, problem, "my kernel.cu"))
     command = re.search(r"^//\s+(nvcc .*)$", (folder / "my kernel.cu").read_text(), re.MULTILINE)[1]
     environment = os.environ | {"CUTLASS_DIR": str(include_dir().parent)}
     subprocess.run(command, shell=True, check=True, cwd=folder, env=environment)

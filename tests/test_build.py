@@ -142,8 +142,10 @@ def test_random_valid_kernels_build_with_the_estimated_resources(tmp_path):
 
 
 @pytest.mark.nvcc
-def test_an_emitted_file_builds_with_its_own_command(tmp_path):
-    library = build_emitted(gemmpick.select(16, 2048, 2048), tmp_path)
+@pytest.mark.parametrize("backend", ["cutlass", "cuda"])
+def test_an_emitted_file_builds_with_its_own_command(backend, tmp_path):
+    selection = gemmpick.select(16, 2048, 2048, backends=[backend])
+    library = build_emitted(selection.best.config, selection.problem, tmp_path)
     assert library.gemmpick_gemm(None, None, None, 0, 8, 8, None, 0, None) == -1
 
 

@@ -19,7 +19,7 @@ class MeasuredPicks:
         rows = self._registry.measurements(sizes=(problem.m, problem.n, problem.k))
         rows = rows[(rows["problem"] == problem) & (rows["gpu"] == gpu.name)]
         failed = set(rows.loc[rows["status"] != OK, "config"])
-        timed = rows[rows["spaced_us"].notna() & (rows["protocol"] != SCREEN.version)]
+        timed = rows[rows["spaced_us"].notna() & ~rows["protocol"].str.startswith(SCREEN.kind)]
         ordered = timed.iloc[(timed["us"] * timed["spaced_us"]).argsort()].drop_duplicates("config")
         return [
             (config, us)

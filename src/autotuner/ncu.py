@@ -17,7 +17,7 @@ import pandas as pd
 from ..backends import BACKENDS, parse_config
 from ..backends.cache import BuildCache
 from ..backends.launch import run
-from ..gemm.errors import GemmpickError
+from ..gemm.errors import GemmpickError, import_extra
 from ..gemm.problem import Problem
 from .compiling import look_up
 from .operands import make_operands
@@ -85,7 +85,7 @@ def _profile(launches: Sequence[object], device: Device) -> list[dict[str, float
         "--clock-control=none",
         "--cache-control=all",
     ]
-    command += ["--kernel-name=regex:_entry$", f"--metrics={','.join(METRICS)}"]
+    command += ["--profile-from-start=off", f"--metrics={','.join(METRICS)}"]
     command += [sys.executable, "-m", __name__, str(device.index)]
     done = subprocess.run(command, input=json.dumps(launches), capture_output=True, text=True)
     if done.returncode:
@@ -107,5 +107,6 @@ if __name__ == "__main__":
         launched, chosen = Problem(**problem_fields), parse_config(config_fields)
         operands = make_operands(launched, int(sys.argv[1]))
         kernel = BACKENDS[chosen.backend].load(Path(library), symbol, chosen.kernel, launched.family)
-        run(kernel, operands.call(launched, chosen.launch_arguments))
-        operands.d.cpu()  # waits for the kernel
+        with import_extra("torch", "torch").cuda.profiler.profile():
+            run(kernel, operands.call(launched, chosen.launch_arguments))
+            operands.d[0, :1].cpu()  # waits for the kernel

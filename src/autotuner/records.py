@@ -27,13 +27,18 @@ class TimingProtocol:
     rounds: int
     rough_factor: float  # a contender this many times slower than the leader gets one rough timing
 
+    @property
+    def kind(self) -> str:
+        """What the names of all of its versions start with."""
+        return self.version.rstrip("0123456789")
 
-SWEEP = TimingProtocol("sweep-1", rounds=3, rough_factor=2.0)
+
+SWEEP = TimingProtocol("sweep-2", rounds=3, rough_factor=2.0)
 # An evaluation screens for the kernels worth a trial, and chooses in trials. Finals time the chosen again,
 # so that luck in the choice is not reported as speed.
-SCREEN = TimingProtocol("screen-1", rounds=1, rough_factor=1.4)
-TRIAL = TimingProtocol("trial-1", rounds=3, rough_factor=float("inf"))
-FINAL = TimingProtocol("final-1", rounds=7, rough_factor=float("inf"))
+SCREEN = TimingProtocol("screen-2", rounds=1, rough_factor=1.4)
+TRIAL = TimingProtocol("trial-2", rounds=3, rough_factor=float("inf"))
+FINAL = TimingProtocol("final-2", rounds=7, rough_factor=float("inf"))
 PROTOCOLS = {protocol.version: protocol for protocol in (SWEEP, SCREEN, TRIAL, FINAL)}
 
 

@@ -43,7 +43,10 @@ struct Graph {
   const Events* events = nullptr;
 };
 
-cudaStream_t stream, capture_stream;
+// A graph that replays on a non-blocking stream, or that was not uploaded first, takes about 0.35 µs longer
+// for each of its ordinary launches.
+const cudaStream_t stream = cudaStreamLegacy;
+cudaStream_t capture_stream;
 Events event_sets[2];  // one graph is captured while the other's events are in use
 int* flags;            // in host memory: a wrong result, and a sink that keeps loads alive
 int sm_count;
@@ -140,7 +143,6 @@ int start_replay(const Bench& bench, cudaGraphExec_t graph, int checked_slots) {
 EXPORT int timer_start(int device) {
   TRY(cudaSetDevice(device));
   TRY(cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device));
-  TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   TRY(cudaStreamCreateWithFlags(&capture_stream, cudaStreamNonBlocking));
   for (Events& events : event_sets)
     for (cudaEvent_t& event : events) TRY(cudaEventCreate(&event));
@@ -167,6 +169,10 @@ EXPORT int timer_run(const Bench* bench, Contender* contenders, int count, const
     Contender& contender = contenders[order[step]];
     const Graph& graph = graphs[order[step]];
     if (contender.status) continue;
+    if (step < round_steps && launches > 1) {
+      TRY(cudaGraphUpload(graph.executable, stream));
+      TRY(cudaStreamSynchronize(stream));
+    }
     TRY(start_replay(*bench, graph.executable, step < round_steps ? launches * styles : 0));
     // Making a long graph takes as long as running one, so the next is made meanwhile. Single launches
     // are a kernel's first, and go one at a time so that a crash or a hang has only one suspect.

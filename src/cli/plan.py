@@ -10,6 +10,7 @@ from ..gemm.dtype import parse_dtype
 from ..gemm.errors import InputError
 from ..gemm.gpu import parse_gpu
 from ..gemm.problem import LAYOUTS
+from ..gemm.request import BACKEND_NAMES
 from ..gemm.values import choice
 from ..model.store import SHIPPED_MODEL, load_model
 from .request import ModelOption
@@ -27,6 +28,7 @@ def shapes(
     exclude: Annotated[
         list[Path] | None, typer.Option(help="Tables whose (N, K) pairs to leave out.")
     ] = None,
+    odd: Annotated[bool, typer.Option("--odd", help="Take N, K or both off the multiples of 8.")] = False,
 ) -> None:
     """Draw training shapes. A checkout's reference and held-out suites are always left out."""
     from ..autotuner.datasets import HELD_OUT_SUITE, REFERENCE_SUITE
@@ -34,7 +36,7 @@ def shapes(
     from ..planning.shapes import training_shapes
 
     suites = [path for path in (REFERENCE_SUITE, HELD_OUT_SUITE) if path.exists()]
-    write_shapes(training_shapes(count, seed, pairs_in([*suites, *(exclude or ())])), out)
+    write_shapes(training_shapes(count, seed, pairs_in([*suites, *(exclude or ())]), odd), out)
     print(f"wrote {count} shapes to {out}")
 
 
@@ -44,6 +46,8 @@ def write(
     shapes: Annotated[Path, typer.Option(help="A table with the columns M, N and K.")],
     dtype: Annotated[list[str] | None, typer.Option(help="bf16, fp16 or both.", show_default="bf16")] = None,
     layouts: Annotated[list[str] | None, typer.Option(help="Any of TN,TT,NN,NT.", show_default="TN")] = None,
+    backends: Annotated[list[str] | None, typer.Option(help="Whose kernels to time.", show_default="cutlass")] = None,
+    constant_b: Annotated[bool, typer.Option("--constant-b", help="Also time early loads of B.")] = False,
     exhaustive: Annotated[
         bool, typer.Option("--exhaustive", help="The whole pool on every problem.")
     ] = False,
@@ -74,15 +78,16 @@ def write(
         raise InputError("--tag", "must be a name with no commas, and no spaces at its ends")
     strategy, pool = choice("--strategy", strategy, STRATEGIES), choice("--pool", pool, POOLS)
     families = [
-        {"dtype": parse_dtype("--dtype", element), "layout": choice("--layouts", layout, LAYOUTS)}
+        {"dtype": parse_dtype("--dtype", element), "layout": choice("--layouts", layout, LAYOUTS), "constant_b": constant_b}
         for element in split_commas(dtype) or ["bf16"]
         for layout in split_commas(layouts) or ["TN"]
     ]
     problems = list(
         dict.fromkeys(problem for family in families for problem in read_problems(shapes, family))
     )
+    names = tuple(choice("--backends", name, BACKEND_NAMES) for name in split_commas(backends)) or Choices.backends
     choices = Choices(
-        strategy, pool, exhaustive, per_problem, random_kernels, new_kernels, max_problems, seed
+        strategy, pool, exhaustive, per_problem, random_kernels, new_kernels, max_problems, seed, names
     )
     measured = (
         sound_kernels([path for path in (db, TRAINING_DATA) if path.exists()]) if pool == "measured" else []

@@ -46,9 +46,7 @@ def parse_request(flat: Mapping[str, object]) -> Request:
         top_k=integer("top_k", given.get("top_k", 1), high=MAX_TOP_K),
         scope=choice("scope", given.get("scope", "verified"), SCOPES),
     )
-    require_measurable(problem)
-    if problem.layout != "TN":
-        raise InputError("layout", f"{problem.layout} is not supported yet; use TN")
+    _require_built(problem)
     if integer("sm_count", given.get("sm_count", gpu.sm_count), high=gpu.sm_count) != gpu.sm_count:
         raise InputError("sm_count", f"a budget below the GPU's {gpu.sm_count} SMs is not supported yet")
     if options.batch_invariant:
@@ -56,15 +54,26 @@ def parse_request(flat: Mapping[str, object]) -> Request:
     return Request(problem, gpu, options)
 
 
-def require_measurable(problem: Problem) -> None:
+def _require_built(problem: Problem) -> None:
     """Refuses, by name, the values that no kernel is built and checked for yet."""
     if problem.dtype not in ("bf16", "fp16"):
         raise InputError("dtype", f"{problem.dtype} is not supported yet; use bf16 or fp16")
-    working = {"out_dtype": problem.dtype, "batch": 1, "epilogue": "none"}
-    working |= {field: getattr(problem, size) for field, size in contiguous_sizes(problem.layout).items()}
+    if problem.epilogue == "residual":
+        raise InputError("epilogue", "residual is not supported yet")
+    _require(problem, {"out_dtype": problem.dtype, "batch": 1}, "is not supported yet")
+
+
+def require_measurable(problem: Problem) -> None:
+    """The timer makes packed operands, and no bias."""
+    _require_built(problem)
+    packed = {field: getattr(problem, size) for field, size in contiguous_sizes(problem.layout).items()}
+    _require(problem, {"epilogue": "none", **packed}, "cannot be timed yet")
+
+
+def _require(problem: Problem, working: Mapping[str, object], cause: str) -> None:
     for field, value in working.items():
         if getattr(problem, field) != value:
-            raise InputError(field, f"{getattr(problem, field)} is not supported yet; use {value}")
+            raise InputError(field, f"{getattr(problem, field)} {cause}; use {value}")
 
 
 def _parse_backends(value: object) -> tuple[str, ...]:

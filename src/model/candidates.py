@@ -44,7 +44,7 @@ class Candidates:
         return list(reasons)
 
     def unfit(self, problem: Problem) -> Array | None:
-        """The rows of valid configurations that cannot launch on this problem, if there are any."""
+        """The rows of valid configurations that cannot launch on the problem's sizes, if there are any."""
         rows = [
             part.rows[~fits]
             for part in self._parts

@@ -21,7 +21,7 @@ _BY_MODEL = 600
 _CHUNK = 2048  # keeps a network's activations in the CPU's cache
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=len(BACKENDS))
 def _space(backend: str, gpu: Gpu, family: Family) -> tuple[Columns, Hardware, Estimator]:
     columns = BACKENDS[backend].kernels(family)
     hardware = BACKENDS[backend].hardware(columns, family)
@@ -59,5 +59,7 @@ def search(backend_name: str, problem: Problem, gpu: Gpu, score: Score, count: i
         return []
     rows = rows[_lowest(score_all(hardware.take(rows), problem, gpu, score), _BY_MODEL)]
     launches = backend.launches(take(kernels, rows), family)
-    scores = fitting(launches, score_all(backend.hardware(launches, family), problem, gpu, score))
+    hardware = backend.hardware(launches, family)
+    scores = fitting(launches, score_all(hardware, problem, gpu, score))
+    scores[hardware.early_b & (not problem.constant_b)] = np.inf
     return list(backend.from_columns(take(launches, _lowest(scores, count))))

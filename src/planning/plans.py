@@ -84,6 +84,7 @@ def _plan_family(
         if choices.pool in pools
         else promising_kernels(choices.backends, family)
     )
+    kernels = [kernel for kernel in kernels if kernel.backend in choices.backends]
     new = random_kernels(choices.backends, family, choices.random_kernels, random, stratified=True)
     if choices.strategy == "active" and choices.new_kernels:
         new += propose_kernels(model.predictor, choices.backends, problems, kernels, choices.new_kernels, gpu)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backends.base import Array, Config
+from ..backends.base import BANDED, Array, Config
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Family, Problem
 from ..model.candidates import Candidates
@@ -34,10 +34,10 @@ class Pool:
     def distinct_rows(self, problem: Problem) -> Array:
         """The launches that can run the problem, less those whose order of tiles cannot matter for it."""
         h, estimate = self.hardware, self.estimator(problem.m, problem.n, problem.k)
-        default_order = ~h.persistent | ((h.raster == 0) & (h.swizzle == 1))
+        default_order = ~h.persistent | (h.raster == BANDED) | ((h.raster == 0) & (h.swizzle == 1))
         several_waves = estimate.tiles.prod(axis=0) > self.estimator.sms
         useful = default_order | (several_waves & (estimate.tiles.min(axis=0) > 1) & (h.raster != 0))
-        useful &= h.split_k <= estimate.k_steps
+        useful &= (h.split_k <= estimate.k_steps) & (~h.early_b | problem.constant_b)
         if (unfit := self.candidates.unfit(problem)) is not None:
             useful[unfit] = False
         return np.flatnonzero(useful)
@@ -47,7 +47,7 @@ class Pool:
         h, rows = self.hardware, self.distinct_rows(problem)
         log_us = np.log(self.estimator(problem.m, problem.n, problem.k).us)
         order = rows[
-            np.argsort((log_us + 0.02 * (h.raster != 0) - 0.001 * h.early_launch)[rows], kind="stable")
+            np.argsort((log_us + 0.02 * (h.raster != 0) - 0.001 * (1.0 * h.early_launch + h.early_b))[rows], kind="stable")
         ]
         first = np.unique(self.kernel_of[order], return_index=True)[1]
         return [self.candidates.configs[row] for row in order[first]]

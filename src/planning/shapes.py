@@ -127,18 +127,22 @@ def _flops(shape: Shape) -> float:
     return 2.0 * shape.m * shape.n * shape.k
 
 
-def training_shapes(count: int, seed: int, excluded: Collection[Pair] = ()) -> list[Shape]:
+def training_shapes(count: int, seed: int, excluded: Collection[Pair] = (), odd: bool = False) -> list[Shape]:
     """LLM layers from decode to prefill, their gradients, and ragged, round and random sizes."""
     random = np.random.default_rng(seed)
     drawers = list(_MIX)
     shapes: dict[tuple[int, ...], Shape] = {}
     while len(shapes) < count:
         shape = drawers[random.choice(len(drawers), p=list(_MIX.values()))](random)
+        aligned = shape.n % 8 == shape.k % 8 == 0
+        if odd:
+            less_n, less_k = random.integers(1, 8, 2) * ((1, 0), (1, 0), (0, 1), (1, 1))[random.integers(4)]
+            shape = Shape("odd", shape.m, shape.n - int(less_n), shape.k - int(less_k))
         m, n, k = shape[1:]
         affordable = (
             _flops(shape) <= min(_MAX_FLOPS, _CHEAP_FLOPS / random.random()) and m * k + n * k + m * n < 6e8
         )
-        if affordable and n % 8 == k % 8 == 0 and (n, k) not in excluded:
+        if affordable and aligned and (n, k) not in excluded:
             shapes.setdefault((m, n, k), shape)
     return list(shapes.values())
 

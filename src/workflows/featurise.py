@@ -15,7 +15,7 @@ def labelled(measurements: pd.DataFrame) -> pd.DataFrame:
     rows = measurements[
         np.array([config.backend in BACKENDS for config in measurements["config"]], dtype=bool)
     ]
-    rows = rows.sort_values("protocol", key=lambda names: names == SCREEN.version, kind="stable")
+    rows = rows.sort_values("protocol", key=lambda names: names.str.startswith(SCREEN.kind), kind="stable")
     rows = rows.drop_duplicates(["problem", "config"])
     # A problem may have been timed in several jobs, at different clocks. cuBLASLt ran in each of them.
     anchor_us = rows["anchor_us"]

@@ -13,7 +13,8 @@ pytestmark = pytest.mark.gpu
 def test_an_emitted_kernel_computes_the_product(tmp_path):
     import torch
 
-    library = build_emitted(gemmpick.select(16, 4096, 4096), tmp_path)
+    selection = gemmpick.select(16, 4096, 4096, backends=["cutlass"])
+    library = build_emitted(selection.best.config, selection.problem, tmp_path)
     library.gemmpick_workspace_bytes.restype = ctypes.c_size_t
     for m, n, k in [(16, 4096, 4096), (5, 72, 200)]:
         a, b = (torch.randn(rows, k, device="cuda", dtype=torch.bfloat16) for rows in (m, n))

@@ -23,7 +23,7 @@ RULES = (
         "1 or 2 blocks divide tile_m, the longer side, and wgmma needs 64 rows in each",
         lambda c, _: (c["cluster_m"] == 1) | ((c["cluster_m"] == 2) & (block_rows(c) >= 64) & (c["tile_m"] >= c["tile_n"])),
     ),
-    Rule("occupancy", "an SM has registers for 1 or 2 blocks", lambda c, _: np.isin(c["occupancy"], OCCUPANCIES)),
+    Rule("occupancy", "an SM has registers for 1 block, or for 2 with a tile_n up to 128", lambda c, _: (c["occupancy"] == 1) | ((c["occupancy"] == 2) & (c["tile_n"] <= 128))),
     Rule("registers", "more than 128 accumulators a thread spill", lambda c, _: accumulators(c) <= 128),
     Rule("shared_memory", "a block's share of an SM must hold two stages", lambda c, _: stages(c) >= 2),
 )

@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Runs the cuda back end's kernels under compute-sanitizer's memcheck and racecheck, on an SM90 GPU.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+
+# With torch's allocator, a stray access could land in another tensor of the same block.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+check() {
+    compute-sanitizer --tool "$1" --error-exitcode 1 --kernel-name regex=_entry \
+        python -m pytest -q tests/gpu/test_generated.py -k "$2" | sed "s/^/$1: /"
+}
+check memcheck "cuda_ and (awkward or epilogues)" &
+check racecheck "cuda_ and bias_relu"
+racecheck=$?
+wait $! && exit $racecheck
