@@ -21,8 +21,19 @@ from gemmpick.backends.launch import run
 from gemmpick.baselines import BUILDERS
 from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS
 
-COLUMNS = METRICS | {"launch__cluster_size": "cluster", "lts__throughput.avg.pct_of_peak_sustained_elapsed": "l2_percent"}
-SHOWN = ["duration_ns", "grid_blocks", "cluster", "tensor_active_percent", "l2_percent", "l2_read_sectors", "dram_read_bytes"]
+COLUMNS = METRICS | {
+    "launch__cluster_size": "cluster",
+    "lts__throughput.avg.pct_of_peak_sustained_elapsed": "l2_percent",
+}
+SHOWN = [
+    "duration_ns",
+    "grid_blocks",
+    "cluster",
+    "tensor_active_percent",
+    "l2_percent",
+    "l2_read_sectors",
+    "dram_read_bytes",
+]
 
 
 def launch_both(sizes, db):
@@ -40,9 +51,17 @@ def launch_both(sizes, db):
 def main(problems: list[str], db: Path | None = None, profiled: bool = False):
     if profiled:
         return [launch_both(sizes, db) for sizes in problems]
-    options = ["--csv", "--page=raw", "--print-units=base", "--clock-control=none", "--profile-from-start=off"]
+    options = [
+        "--csv",
+        "--page=raw",
+        "--print-units=base",
+        "--clock-control=none",
+        "--profile-from-start=off",
+    ]
     command = ["ncu", *options, f"--metrics={','.join(COLUMNS)}", sys.executable, *sys.argv, "--profiled"]
-    lines = [line for line in subprocess.check_output(command, text=True).splitlines() if line.startswith('"')]
+    lines = [
+        line for line in subprocess.check_output(command, text=True).splitlines() if line.startswith('"')
+    ]
     table = pd.read_csv(io.StringIO("\n".join(lines)), skiprows=[1], thousands=",").rename(columns=COLUMNS)
     print(table.set_index(table["Kernel Name"].str[:60])[SHOWN].round().to_string())
 

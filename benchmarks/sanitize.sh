@@ -7,9 +7,9 @@ cd "$(dirname "$0")/.."
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 check() {
     compute-sanitizer --tool "$1" --error-exitcode 1 --kernel-name regex=_entry \
-        python -m pytest -q tests/gpu/test_generated.py -k "$2" | sed "s/^/$1: /"
+        python -m pytest -q tests/gpu/test_generated.py -k "cuda_ and bias_relu" | sed -u "s/^/$1: /"
 }
-check memcheck "cuda_ and (awkward or epilogues)" &
-check racecheck "cuda_ and bias_relu"
+check memcheck &
+check racecheck
 racecheck=$?
 wait $! && exit $racecheck

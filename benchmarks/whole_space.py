@@ -3,6 +3,7 @@
 `gemmpick eval run` and `gemmpick eval report` then take the folder like any other experiment.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,14 @@ from gemmpick.eval.experiment import CUBLAS, ORACLE, Experiment
 from gemmpick.eval.methods import Proposal, cublas_algorithms, learned, require_unseen, tabulate
 from gemmpick.gemm.gpu import GPUS
 from gemmpick.gemm.problem import Family
+from gemmpick.gemm.request import Options
 from gemmpick.model.store import SHIPPED_MODEL, load_model
 from gemmpick.planning.pools import random_kernels
 from gemmpick.planning.sampling import Pool
 from gemmpick.planning.shape_files import read_problems
 
 PROBLEMS, TOP, RANDOM_KERNELS, SEED = 20, 10, 150, 2026
+CUTLASS_ONLY = Options(backends=("cutlass",))
 
 
 def drawn_kernels():
@@ -31,21 +34,26 @@ def main(folder: Path = Path("runs/whole_space"), model: Path = SHIPPED_MODEL):
     loaded = load_model(model)
     gpu, problems = GPUS[loaded.gpu], read_problems(HELD_OUT_SUITE)[:PROBLEMS]
     require_unseen(problems, loaded)
-    drawn, full = Pool(drawn_kernels(), gpu, Family()), learned(loaded, gpu, TOP, scope="full")
+    drawn, full = (
+        Pool(drawn_kernels(), gpu, Family()),
+        learned(loaded, gpu, replace(CUTLASS_ONLY, top_k=TOP, scope="full")),
+    )
+
+    catalogue = [config for config in loaded.catalogue.configs if config.backend == "cutlass"]
 
     def oracle(problem):
-        return (
-            Proposal(config, 0) for config in (*loaded.catalogue.configs, *drawn.one_launch_each(problem))
-        )
+        return (Proposal(config, 0) for config in (*catalogue, *drawn.one_launch_each(problem)))
 
     methods = {
         "full": full,
-        "verified": learned(loaded, gpu, 8),
+        "verified": learned(loaded, gpu, replace(CUTLASS_ONLY, top_k=8)),
         CUBLAS: cublas_algorithms,
         ORACLE: oracle,
     }
     proposals = tabulate(methods, problems)
-    Experiment(folder).write_proposals(proposals, gpu=gpu.name, budget=8, models=[loaded.name])
+    Experiment(folder).write_proposals(
+        proposals, gpu=gpu.name, budget=8, backends=CUTLASS_ONLY.backends, models=[loaded.name]
+    )
     print(f"wrote {len(proposals)} proposals to {folder}")
 
 

@@ -38,12 +38,16 @@ def check(config, layout, epilogue, path, random):
     n, k = past(config.tile_n, output or (inputs and layout[1] == "T")), past(config.tile_k, inputs)
     a, b = matrix(m, k, layout[0], inputs)[1].normal_(0, 0.2), matrix(k, n, layout[1], inputs)[1].normal_()
     bias, (memory, d) = torch.randn(n).half(), matrix(m, n, "T", output)
-    path.write_text(emit_source(config, make_problem(m, n, k, dtype="fp16", layout=layout, epilogue=epilogue), ""))
+    path.write_text(
+        emit_source(config, make_problem(m, n, k, dtype="fp16", layout=layout, epilogue=epilogue), "")
+    )
     runpy.run_path(str(path))["gemm"](a, b, *[bias] * (epilogue != "none"), out=d, DEPENDENT=False)
     expected = a.numpy().astype(float) @ b.numpy().astype(float)
     if epilogue != "none":
         expected = ACTIVATIONS[epilogue](expected + bias.numpy())
-    np.testing.assert_allclose(d.numpy(), expected, rtol=2e-3, atol=2e-3, err_msg=f"{config.name} {layout} {epilogue}")
+    np.testing.assert_allclose(
+        d.numpy(), expected, rtol=2e-3, atol=2e-3, err_msg=f"{config.name} {layout} {epilogue}"
+    )
     assert memory.isnan().sum() == memory.numel() - d.numel(), config.name
 
 
@@ -54,5 +58,7 @@ if __name__ == "__main__":
     space = backend.from_columns(backend.kernels(Family()))
     shapes = {(c.tile_m, c.tile_n, c.tile_k, c.schedule): c for c in random.permutation(np.array(space))}
     for index, config in enumerate(shapes.values()):
-        check(config, LAYOUTS[index % 4], BIAS_EPILOGUES[index % 5], Path(sys.argv[1], f"k{index}.py"), random)
+        check(
+            config, LAYOUTS[index % 4], BIAS_EPILOGUES[index % 5], Path(sys.argv[1], f"k{index}.py"), random
+        )
     print(len({shape[:3] for shape in shapes}), "tile shapes")

@@ -13,7 +13,7 @@ from ..gemm.errors import GemmpickError, InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from .sweep import Advance
+    from .sweep import Advance, Tally
 
 RegistryOption = Annotated[Path, typer.Option("--db", envvar="GEMMPICK_DB", help="The registry.")]
 DEFAULT_REGISTRY = Path("gemmpick.db")
@@ -63,3 +63,18 @@ def progress_bars() -> Iterator["Advance"]:
             progress.advance(bars[phase], finished)
 
         yield advance
+
+
+def print_tally(tally: "Tally") -> None:
+    print(f"built {tally.built} kernels; {tally.build_failures} failed to build")
+    if count := tally.statuses.total():
+        statuses = ", ".join(f"{number} {status}" for status, number in tally.statuses.most_common())
+        print(f"measured {count} ({statuses}), {count / tally.measuring_s:.0f} a second per worker")
+    if tally.problem_errors:
+        raise GemmpickError("some problems could not be measured:\n" + "\n".join(tally.problem_errors[:20]))
+    if tally.timed_out:
+        print(f"stopped at the time limit with {tally.left} measurements left: run again to resume")
+    elif tally.left:
+        raise GemmpickError(
+            f"{tally.left} measurements wait for kernels that are not built: use --phase compile"
+        )

@@ -10,7 +10,7 @@ from sqlalchemy.exc import DatabaseError
 
 from ..gemm.errors import GemmpickError
 
-SCHEMA_VERSION = "0001"
+SCHEMA_VERSION = "0002"
 BUSY_TIMEOUT_S = 30.0
 
 
@@ -44,9 +44,11 @@ class Database:
             raise GemmpickError(f"registry {self.path}: {error.orig}") from error
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        """One transaction: after a kill, it has happened entirely or not at all."""
+    def writing(self, attached: Path | None = None) -> Iterator[Connection]:
+        """One transaction: after a kill, it has happened entirely or not at all. `attached` is read as `other`."""
         with self.reading() as connection:
+            if attached:
+                connection.exec_driver_sql("ATTACH ? AS other", (str(attached.absolute()),))
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             try:
                 yield connection

@@ -74,7 +74,7 @@ def read_timings(path: Path) -> pd.DataFrame:
 def read_measurements(
     sources: Sequence[Path], tags: Sequence[str] = (), sizes: Sizes | None = None
 ) -> pd.DataFrame:
-    """Rows from registries, Parquet files and folders of them. Of rows with one key, the first is kept."""
+    """Rows from registries, Parquet files and folders of them. Of rows with one key and toolchain, the first is kept."""
     filters = [("tag", "in", list(tags))] if tags else []
     table = _read(
         sources, "measurements", sizes, filters, lambda registry: registry.measurements(tags, sizes)
@@ -83,7 +83,7 @@ def read_measurements(
         raise GemmpickError(
             f"no plan is called {', '.join(sorted(missing))} in {', '.join(map(str, sources))}"
         )
-    return table.drop_duplicates(["problem", "config", "gpu", "protocol"], ignore_index=True)
+    return table.drop_duplicates(["problem", "config", "gpu", "protocol", "toolchain"], ignore_index=True)
 
 
 def _planned_tags(sources: Sequence[Path]) -> set[str]:

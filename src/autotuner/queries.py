@@ -54,6 +54,5 @@ def best(table: pd.DataFrame, count: int) -> pd.DataFrame:
     keys = ["problem", "gpu", "protocol"]
     passed = _named(table[table["status"] == OK]).sort_values([*keys, "us"])
     shown = passed[(passed.groupby(keys).cumcount() < count) | (passed["config"] == DEFAULT_CUBLAS.name)]
-    return shown.assign(vs_cublas=shown["anchor_us"] / shown["us"])[
-        [*keys, "config", "us", "spaced_us", "vs_cublas"]
-    ]
+    columns = [*keys, "config", "us", "spaced_us", "vs_cublas", "toolchain"]
+    return shown.assign(vs_cublas=shown["anchor_us"] / shown["us"])[columns]

@@ -1,5 +1,6 @@
 """Shows what has been measured. Also `gemmpick db`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -134,6 +135,31 @@ def export(
     table = read_counters(_sources(context, db)) if counters else _read(context, db, tag)
     export_table(table, out, "counters" if counters else "measurements")
     print(f"wrote {len(table)} rows to {out}")
+
+
+@app.command()
+def merge(
+    context: typer.Context,
+    sources: Annotated[
+        list[Path] | None, typer.Argument(help="Other registries.", show_default=False)
+    ] = None,
+    db: Annotated[
+        Path | None, typer.Option(help="The registry to add to.", show_default=str(DEFAULT_REGISTRY))
+    ] = None,
+) -> None:
+    """Add other registries, and the checkpoints of their shards and its own. Repeating it adds nothing."""
+    from gemmpick.autotuner import merging
+    from gemmpick.autotuner.shards import checkpoints_of
+
+    target = db or context.obj or Path(os.environ.get("GEMMPICK_DB", DEFAULT_REGISTRY))
+    paths = [
+        *(sources or ()),
+        *(path for each in (*(sources or ()), target) for path in checkpoints_of(each)),
+    ]
+    if not paths:
+        raise GemmpickError(f"there is nothing to merge: {target} has no shards, and no registry was named")
+    for path in paths:
+        print(f"{path}: {merging.merge(target, path)} new measurements")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
-from sqlalchemy import ColumnElement, Connection, Select, Table, delete, exists, select
+from sqlalchemy import ColumnElement, Connection, Select, Table, bindparam, delete, exists, select
 from sqlalchemy.dialects.sqlite import insert
 
 from ..backends.base import Config
@@ -16,12 +16,14 @@ from ..baselines.cublaslt import DEFAULT_CUBLAS
 from ..gemm.errors import GemmpickError
 from ..gemm.problem import PROBLEM_FIELDS, Problem
 from .database import Database
+from .progress import mark_finished, pending_items
 from .records import OK, PROTOCOLS, SWEEP, Device, Outcome, TimingProtocol
 from .schema import (
     PROVENANCE_FIELDS,
     builds,
     configs,
     counters,
+    finished,
     measurements,
     plan_items,
     plans,
@@ -30,6 +32,7 @@ from .schema import (
 )
 
 Plan = Mapping[Problem, Sequence[Config]]
+_PROBLEM_ID = select(problems.c.id).filter_by(**{name: bindparam(name) for name in PROBLEM_FIELDS})
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Registry:
                     "problem_id": _intern(connection, problems, _problem_row(problem)),
                 }
                 _insert_new(connection, plan_items, [shared | {"config_id": config_ids[c]} for c in chosen])
+                connection.execute(delete(finished).filter_by(**shared))
 
     def tags(self) -> list[str]:
         with self._database.reading() as connection:
@@ -81,29 +85,37 @@ class Registry:
 
     def tasks(self, tags: Sequence[str] = (), gpu: str | None = None, pending: bool = True) -> list[Task]:
         """The items of those plans, or of all, in order. Pending ones have no result on `gpu`, or on any."""
+        self.require_plans(tags)
+        tasks = []
+        with self._database.reading() as connection:
+            known = {plan.tag: plan for plan in connection.execute(select(plans).order_by(plans.c.id))}
+            for tag in tags or known:
+                plan = known[tag]
+                query = select(plan_items.c.problem_id, plan_items.c.config_id).filter_by(plan_id=plan.id)
+                rows = _frame(connection, query.where(*(pending_items(plan.id, gpu) if pending else ())))
+                for problem, wanted in configs_by_problem(rows).items():
+                    if plan.protocol not in PROTOCOLS:
+                        raise GemmpickError(
+                            f"the plan {tag!r} needs the timer of {plan.protocol}: write it under a new tag"
+                        )
+                    tasks.append(Task(tag, PROTOCOLS[plan.protocol], problem, tuple(wanted)))
+        return tasks
+
+    def require_plans(self, tags: Sequence[str]) -> None:
         known = self.tags()
         for tag in set(tags) - set(known):
             raise GemmpickError(
                 f"{self.path} has no plan {tag!r}; its plans are: {', '.join(known) or 'none'}"
             )
-        measured = exists().where(
-            _same_item(measurements), measurements.c.protocol == plans.c.protocol, *_on_gpu(gpu)
-        )
-        query = select(plans.c.protocol, plan_items.c.problem_id, plan_items.c.config_id).join_from(
-            plan_items, plans
-        )
-        tasks = []
+
+    def knows(self, problem: Problem) -> bool:
         with self._database.reading() as connection:
-            for tag in tags or known:
-                rows = _frame(connection, query.where(plans.c.tag == tag, *([~measured] if pending else [])))
-                for problem, wanted in configs_by_problem(rows).items():
-                    tasks.append(Task(tag, PROTOCOLS[rows["protocol"].iloc[0]], problem, tuple(wanted)))
-        return tasks
+            return connection.scalar(_PROBLEM_ID, _problem_row(problem)) is not None
 
     def record(self, task: Task, results: Sequence[Result], anchor_us: float | None, device: Device) -> None:
-        """Stores one job's results together. A key that already has a result keeps it."""
+        """Stores one job's results together. A key that has a result of the same provenance keeps it."""
         with self._database.writing() as connection:
-            shared = {
+            shared: dict[str, Any] = {
                 "problem_id": _intern(connection, problems, _problem_row(task.problem)),
                 "plan_id": connection.scalar(select(plans.c.id).where(plans.c.tag == task.tag)),
                 "protocol": task.protocol.version,
@@ -126,11 +138,15 @@ class Registry:
                 for result, origin in zip(results, origins, strict=True)
             ]
             _insert_new(connection, measurements, rows)
+            mark_finished(connection, shared["plan_id"], device.gpu, shared["problem_id"])
 
     def forget_failures(self, tags: Sequence[str], gpu: str) -> None:
         with self._database.writing() as connection:
             failed = measurements.c.status != OK
-            connection.execute(delete(measurements).where(failed, *_on_gpu(gpu), *_in_plans(tags)))
+            connection.execute(
+                delete(measurements).where(failed, measurements.c.gpu == gpu, *_in_plans(tags))
+            )
+            connection.execute(delete(finished).filter_by(gpu=gpu))
 
     def measurements(
         self, tags: Sequence[str] = (), sizes: tuple[int, int, int] | None = None
@@ -171,7 +187,7 @@ class Registry:
 
 
 def _problem_row(problem: Problem) -> dict[str, Any]:
-    return asdict(problem) | {"scaling": problem.scaling or ""}
+    return {name: getattr(problem, name) for name in PROBLEM_FIELDS} | {"scaling": problem.scaling or ""}
 
 
 def _insert_new(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -226,10 +242,6 @@ def _frame(connection: Connection, query: Select[Any]) -> pd.DataFrame:
 
 def _same_item(table: Table) -> ColumnElement[bool]:
     return (table.c.problem_id == plan_items.c.problem_id) & (table.c.config_id == plan_items.c.config_id)
-
-
-def _on_gpu(gpu: str | None) -> list[ColumnElement[bool]]:
-    return [measurements.c.gpu == gpu] if gpu else []
 
 
 def _in_plans(tags: Sequence[str]) -> list[ColumnElement[bool]]:

@@ -1,8 +1,12 @@
 """Compiles, times and profiles the plans in a registry. Also `gemmpick schedule`."""
 
 import os
+import re
+import shlex
+import signal
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,16 +14,12 @@ from gemmpick.autotuner.console import (
     DEFAULT_REGISTRY,
     RegistryOption,
     make_app,
-    progress_bars,
     run_app,
     split_commas,
 )
 from gemmpick.backends.build import TIMEOUT_S
-from gemmpick.gemm.errors import GemmpickError
+from gemmpick.gemm.errors import InputError
 from gemmpick.gemm.values import choice
-
-if TYPE_CHECKING:
-    from gemmpick.autotuner.sweep import Tally
 
 CompileJobs = Annotated[int, typer.Option(min=1, help="Compilers at once; each takes up to 8 GB.")]
 NumGpus = Annotated[int | None, typer.Option(min=1, help="GPUs to use.", show_default="all")]
@@ -45,44 +45,63 @@ def schedule(
         bool, typer.Option(help="Forget the plans' failures, and measure them again.")
     ] = False,
     replay: Replay = None,
+    shard_index: Annotated[
+        int | None, typer.Option(min=0, help="Run only this shard, counting from 0.")
+    ] = None,
+    num_shards: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="Divide the kernels into this many shards.")
+    ] = None,
+    checkpoint_every: Annotated[
+        float, typer.Option(min=0.01, help="Seconds between a shard's checkpoints.")
+    ] = 120,
+    executor: Annotated[str, typer.Option(help="local, or slurm to submit every shard.")] = "local",
+    cpu_partition: Annotated[str | None, typer.Option(help="slurm: for compile jobs.")] = None,
+    gpu_partition: Annotated[str | None, typer.Option(help="slurm: for timing jobs.")] = None,
+    slurm_minutes: Annotated[
+        int, typer.Option(min=1, help="slurm: a job's time, after which it is requeued.")
+    ] = 240,
+    sbatch: Annotated[
+        list[str] | None, typer.Option(help="slurm: an option for sbatch, such as account=lab.")
+    ] = None,
 ) -> None:
     """Compile, time and profile what the plans ask for. A stopped run resumes where it was."""
-    from gemmpick.autotuner.devices import find_devices
-    from gemmpick.autotuner.ncu import profile_fastest
-    from gemmpick.autotuner.registry import Registry
-    from gemmpick.autotuner.runners import make_runners
-    from gemmpick.autotuner.sweep import Settings, run_sweep
-    from gemmpick.backends.cache import BuildCache
+    from gemmpick.autotuner.phases import Run, run_phases
+    from gemmpick.autotuner.shards import Shard
+    from gemmpick.autotuner.slurm import Cluster, submit
+    from gemmpick.autotuner.sweep import Settings
 
-    phases = {choice("--phase", name, ("compile", "eval", "ncu")) for name in split_commas(phase) or [phase]}
-    tags, cache = split_commas(tag), BuildCache()
-    runners = make_runners(cache, num_gpus, replay) if "eval" in phases else []
-    device = find_devices()[0] if "ncu" in phases else None
-    with Registry(db) as registry:
-        if retry_failed and runners:
-            registry.forget_failures(tags, runners[0].device.gpu)
-        if phases & {"compile", "eval"}:
-            settings = Settings(compile_jobs * ("compile" in phases), time_limit, compile_timeout)
-            with progress_bars() as advance:
-                tally = run_sweep(registry, tags, runners, cache, settings, advance)
-            report(tally)
-        if device:
-            print(f"profiled {profile_fastest(registry, tags, device, cache, ncu_top_k)} kernels")
-
-
-def report(tally: "Tally") -> None:
-    print(f"built {tally.built} kernels; {tally.build_failures} failed to build")
-    if count := tally.statuses.total():
-        statuses = ", ".join(f"{number} {status}" for status, number in tally.statuses.most_common())
-        print(f"measured {count} ({statuses}), {count / tally.measuring_s:.0f} a second per worker")
-    if tally.problem_errors:
-        raise GemmpickError("some problems could not be measured:\n" + "\n".join(tally.problem_errors[:20]))
-    if tally.timed_out:
-        print(f"stopped at the time limit with {tally.left} measurements left: run again to resume")
-    elif tally.left:
-        raise GemmpickError(
-            f"{tally.left} measurements wait for kernels that are not built: use --phase compile"
+    on_slurm = choice("--executor", executor, ("local", "slurm")) == "slurm"
+    phases = frozenset(
+        choice("--phase", name, ("compile", "eval", "ncu")) for name in split_commas(phase) or [phase]
+    )
+    if on_slurm and shard_index is not None:
+        raise InputError("--shard-index", "does not go with --executor slurm, which submits every shard")
+    if not on_slurm and (shard_index is None) != (num_shards is None):
+        raise InputError("--shard-index", "and --num-shards go together")
+    if "ncu" in phases and (on_slurm or num_shards):
+        raise InputError("--phase", "ncu needs every kernel's time: merge the shards, and run it on one GPU")
+    shard = Shard(shard_index, num_shards) if shard_index is not None and num_shards else None
+    settings, tags = Settings(compile_jobs, time_limit, compile_timeout), tuple(split_commas(tag))
+    run = Run(db, phases, tags, settings, num_gpus, replay, retry_failed, ncu_top_k, shard, checkpoint_every)
+    if on_slurm:
+        cluster = Cluster(
+            cpu_partition, gpu_partition, slurm_minutes, dict(map(_sbatch_option, sbatch or ()))
         )
+        for name, job in submit(run, num_shards or 1, cluster).items():
+            print(f"{name}: job array {job}")
+    else:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # ends the compilers, and saves a checkpoint
+        run_phases(run)
+    if on_slurm or shard:
+        print(
+            f"when the shards have ended, `gemmpick db merge --db {shlex.quote(str(db))}` collects their results"
+        )
+
+
+def _sbatch_option(text: str) -> tuple[str, str]:
+    if not (parts := re.fullmatch(r"(?:--)?([a-z][a-z-]*)=(.+)", text)):
+        raise InputError("--sbatch", f"must be one line, as NAME=VALUE, not {text!r}")
+    return parts[1], parts[2]
 
 
 if __name__ == "__main__":

@@ -56,6 +56,15 @@ plan_items = Table(
     "plan_items", metadata, _key("plan"), _key("problem"), _key("config"), sqlite_with_rowid=False
 )
 
+finished = Table(
+    "finished",
+    metadata,
+    _key("plan"),
+    _key("problem"),
+    Column("gpu", Text, primary_key=True),
+    sqlite_with_rowid=False,
+)
+
 builds = Table(
     "builds",
     metadata,
@@ -77,7 +86,8 @@ measurements = Table(
     Column("gpu", Text, primary_key=True),
     Column("protocol", Text, primary_key=True),
     Column("plan_id", Integer, ForeignKey("plans.id"), nullable=False),
-    Column("provenance_id", Integer, ForeignKey("provenances.id"), nullable=False),
+    # Any result settles an item. This is in the key so that one from another toolchain can stand beside it.
+    _key("provenance"),
     *_required(Text, "status"),
     # The anchor is cuBLASLt's time in the same rounds, which shows how far the clock had drifted.
     *(Column(name, Float) for name in ("us", "spaced_us", "anchor_us")),

@@ -51,9 +51,23 @@ def run_sweep(
     advance: Advance = lambda *_: None,
 ) -> Tally:
     """With no runners it only compiles. Whatever has no result in the registry is still to do."""
+    return run_tasks(registry, tasks_to_run(registry, tags, runners), runners, cache, settings, advance)
+
+
+def tasks_to_run(registry: Registry, tags: Sequence[str], runners: Sequence[Runner]) -> list[Task]:
     gpu = runners[0].device.gpu if runners else None
     # Named plans are compiled whole, since their next GPU may not be one that has measured them.
-    tasks = _without_repeats(registry.tasks(tags, gpu, pending=bool(runners) or not tags))
+    return _without_repeats(registry.tasks(tags, gpu, pending=bool(runners) or not tags))
+
+
+def run_tasks(
+    registry: Registry,
+    tasks: list[Task],
+    runners: Sequence[Runner],
+    cache: BuildCache,
+    settings: Settings,
+    advance: Advance,
+) -> Tally:
     return _Sweep(registry, tasks, runners, cache, settings, advance).run()
 
 

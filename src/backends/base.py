@@ -158,6 +158,8 @@ class Backend(Builder):
     fits: Callable[[Columns, Problem], Array | None]
     hardware: Callable[[Columns, Family], Hardware]
     emit: Callable[[Any, Problem, str], str]
+    # The versions of what builds its kernels. Each raises GemmpickError if it is not installed.
+    tools: tuple[Callable[[], str], ...]
     source_suffix: str = ".cu"  # of the file that `emit` writes
     # The layouts in which it may be picked: those in which its whole catalogue was checked on a GPU.
     picked_layouts: tuple[str, ...] = ("TN",)

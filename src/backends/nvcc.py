@@ -1,13 +1,10 @@
 """Builds shared libraries with nvcc, and loads them."""
 
 import ctypes
-import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 

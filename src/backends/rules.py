@@ -41,7 +41,17 @@ def require_values(backend: str, problem: Problem, **admitted: Collection[object
 def misaligned(problem: Problem) -> dict[str, tuple[str, int, int]]:
     """By leading dimension, the field that keeps an operand's rows off 16 bytes, its value and its step."""
     found: dict[str, tuple[str, int, int]] = {}
-    if not (problem.m * (problem.layout[0] == "N") | problem.n | problem.k | problem.lda | problem.ldb | problem.ldd) % 16:
+    if (
+        not (
+            problem.m * (problem.layout[0] == "N")
+            | problem.n
+            | problem.k
+            | problem.lda
+            | problem.ldb
+            | problem.ldd
+        )
+        % 16
+    ):
         return found
     for stride, size in contiguous_sizes(problem.layout).items():
         dtype = problem.out_dtype if stride == "ldd" else problem.dtype

@@ -35,7 +35,9 @@ def _compile(source: Source, cubin: Path, timeout_s: float) -> dict[str, Usage]:
     script = cubin.with_suffix(".py")
     script.write_text(source.text)
     environment = {"TRITON_CACHE_DIR": str(cubin.parent), "TRITON_INTERPRET": "0"}
-    status, log = run_compiler([sys.executable, str(script), str(cubin)], cubin.parent, timeout_s, environment)
+    status, log = run_compiler(
+        [sys.executable, str(script), str(cubin)], cubin.parent, timeout_s, environment
+    )
     if status:
         # A traceback does not say whether the source or the machine is at fault, and a build takes seconds.
         message = "\n".join(log.replace(str(cubin.parent), "").splitlines()[-3:])

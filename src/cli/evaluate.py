@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..autotuner import scheduler
-from ..autotuner.console import make_app, progress_bars
+from ..autotuner.console import make_app, print_tally, progress_bars, split_commas
 from ..gemm.errors import InputError
 from ..gemm.gpu import GPUS
+from ..gemm.request import Options, parse_backends
 from ..model.store import SHIPPED_MODEL, load_model
 from .plan import Seed
 
@@ -52,7 +53,12 @@ def propose(
     model: Models = None,
     budget: Annotated[int, typer.Option(min=1, max=8, help="Candidates for each method.")] = 8,
     dtype: str = "bf16",
+    backends: Annotated[list[str] | None, typer.Option(show_default="all")] = None,
+    constant_b: Annotated[bool, typer.Option("--constant-b")] = False,
     oracle: Annotated[bool, typer.Option(help="Also time every known kernel, which regret needs.")] = True,
+    oracle_size: Annotated[
+        int | None, typer.Option(min=1, help="Only this many of them for each problem.")
+    ] = None,
     nvmmh: Annotated[bool, typer.Option(help="Include nvMatmulHeuristics, from the nvmmh extra.")] = True,
 ) -> None:
     """Record what each method would pick. This needs no GPU."""
@@ -64,13 +70,21 @@ def propose(
     if not shapes and not REFERENCE_SUITE.exists():
         raise InputError("--shapes", "is needed, since the reference suite comes only with a checkout")
     models = [load_model(path) for path in model or [SHIPPED_MODEL]]
-    problems, gpu = read_problems(shapes or REFERENCE_SUITE, {"dtype": dtype}), GPUS[models[0].gpu]
-    proposals = tabulate(standard_methods(models, problems, budget, nvmmh), problems)
+    problems, gpu = (
+        read_problems(shapes or REFERENCE_SUITE, {"dtype": dtype, "constant_b": constant_b}),
+        GPUS[models[0].gpu],
+    )
+    options = Options(top_k=budget, backends=parse_backends(split_commas(backends)) if backends else None)
+    proposals = tabulate(standard_methods(models, problems, options, nvmmh), problems)
     if oracle:
         known = sound_kernels([TRAINING_DATA]) if TRAINING_DATA.exists() else []
-        proposals = with_oracle(proposals, known, models[0])
+        proposals = with_oracle(proposals, known, models[0], options, oracle_size)
     Experiment(folder).write_proposals(
-        proposals, gpu=gpu.name, budget=budget, models=[each.name for each in models]
+        proposals,
+        gpu=gpu.name,
+        budget=budget,
+        backends=options.backends,
+        models=[each.name for each in models],
     )
     kernels = {config.kernel for config in proposals["config"].unique()}
     print(
@@ -97,7 +111,7 @@ def run(
 
     def print_stage(stage: str, tally: "Tally") -> None:
         print(f"{stage}:", end=" ")
-        scheduler.report(tally)
+        print_tally(tally)
 
     cache = BuildCache()
     runners = make_runners(cache, num_gpus, replay)

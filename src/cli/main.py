@@ -2,13 +2,14 @@
 
 from ..autotuner import query_db, scheduler
 from ..autotuner.console import make_app, run_app
-from . import evaluate, learn, pick, plan
+from . import evaluate, learn, pick, plan, tune
 from .request import takes_request
 
 app = make_app("Picks the fastest GEMM kernel for an NVIDIA Hopper GPU, without compiling or timing any.")
 # A negative size should reach the check that names it, and not be taken for an option.
 for command in (pick.select, pick.rank, pick.explain, pick.emit):
     app.command(context_settings={"ignore_unknown_options": True})(takes_request(command))
+app.command(context_settings={"ignore_unknown_options": True})(takes_request(tune.tune, top_k=8))
 app.command()(pick.serve)
 app.add_typer(plan.app, name="plan")
 app.command()(scheduler.schedule)

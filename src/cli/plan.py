@@ -10,7 +10,7 @@ from ..gemm.dtype import parse_dtype
 from ..gemm.errors import InputError
 from ..gemm.gpu import parse_gpu
 from ..gemm.problem import LAYOUTS
-from ..gemm.request import BACKEND_NAMES
+from ..gemm.request import parse_backends
 from ..gemm.values import choice
 from ..model.store import SHIPPED_MODEL, load_model
 from .request import ModelOption
@@ -46,7 +46,9 @@ def write(
     shapes: Annotated[Path, typer.Option(help="A table with the columns M, N and K.")],
     dtype: Annotated[list[str] | None, typer.Option(help="bf16, fp16 or both.", show_default="bf16")] = None,
     layouts: Annotated[list[str] | None, typer.Option(help="Any of TN,TT,NN,NT.", show_default="TN")] = None,
-    backends: Annotated[list[str] | None, typer.Option(help="Whose kernels to time.", show_default="cutlass")] = None,
+    backends: Annotated[
+        list[str] | None, typer.Option(help="Whose kernels to time.", show_default="cutlass")
+    ] = None,
     constant_b: Annotated[bool, typer.Option("--constant-b", help="Also time early loads of B.")] = False,
     exhaustive: Annotated[
         bool, typer.Option("--exhaustive", help="The whole pool on every problem.")
@@ -78,14 +80,18 @@ def write(
         raise InputError("--tag", "must be a name with no commas, and no spaces at its ends")
     strategy, pool = choice("--strategy", strategy, STRATEGIES), choice("--pool", pool, POOLS)
     families = [
-        {"dtype": parse_dtype("--dtype", element), "layout": choice("--layouts", layout, LAYOUTS), "constant_b": constant_b}
+        {
+            "dtype": parse_dtype("--dtype", element),
+            "layout": choice("--layouts", layout, LAYOUTS),
+            "constant_b": constant_b,
+        }
         for element in split_commas(dtype) or ["bf16"]
         for layout in split_commas(layouts) or ["TN"]
     ]
     problems = list(
         dict.fromkeys(problem for family in families for problem in read_problems(shapes, family))
     )
-    names = tuple(choice("--backends", name, BACKEND_NAMES) for name in split_commas(backends)) or Choices.backends
+    names = parse_backends(split_commas(backends)) if backends else Choices.backends
     choices = Choices(
         strategy, pool, exhaustive, per_problem, random_kernels, new_kernels, max_problems, seed, names
     )

@@ -47,19 +47,26 @@ def _arguments(
     """Only its signature is used."""
 
 
-def takes_request(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command the shared arguments, and passes it the selector and the request as its first two."""
-    shared = signature(_arguments).parameters
+def takes_request(command: Callable[..., None], **defaults: Any) -> Callable[..., None]:
+    """Gives the command the shared arguments, and passes it the selector and the request as its first two.
+
+    An argument of the command's own takes the place of a shared one with its name.
+    """
+    own = dict(list(signature(command).parameters.items())[2:])
+    shared = {
+        name: parameter.replace(default=defaults.get(name, parameter.default))
+        for name, parameter in signature(_arguments).parameters.items()
+        if name not in own
+    }
 
     @wraps(command)
     def run(**given: Any) -> None:
         fields = {name: given.pop(name) for name in shared}
-        model, db = fields.pop("model"), fields.pop("db")
+        model, db = fields.pop("model"), fields.pop("db", None)
         request = parse_request(fields | {"backends": split_commas(fields["backends"]) or None})
         command(load_selector(model, db), request, **given)
 
-    own = list(signature(command).parameters.values())[2:]
-    parameters = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+    parameters = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in (own | shared).values()]
     run.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

@@ -27,6 +27,11 @@ class Experiment:
     def results(self) -> Path:
         return self.folder / "measurements.parquet"
 
+    @property
+    def earlier_screen(self) -> Path:
+        """Timings from another run's screen. Its items are not screened again."""
+        return self.folder / "earlier_screen.parquet"
+
     def write_proposals(self, proposals: pd.DataFrame, **facts: Any) -> None:
         """A row has problem, config, method, predicted_us, and the smallest `budget` at which it is tried."""
         if self.registry.exists() or self.results.exists():

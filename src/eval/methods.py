@@ -1,19 +1,20 @@
 """What each method would have a user build, in the order that it would try them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from ..backends import BACKENDS
 from ..backends.base import Config
 from ..baselines.cublaslt import ALGORITHMS, CublasConfig
 from ..baselines.nvmmh import MatmulHeuristics
 from ..gemm.errors import GemmpickError
 from ..gemm.gpu import GPUS, Gpu
 from ..gemm.problem import Problem
-from ..gemm.request import Options, Request, parse_request
+from ..gemm.request import Options, Request, require_measurable
 from ..model.candidates import Candidates
 from ..model.estimates import Estimator
 from ..model.features import Extractor
@@ -48,23 +49,31 @@ def _in_order(configs: Sequence[Config]) -> Iterator[Proposal]:
     return (Proposal(config, place) for place, config in enumerate(configs, start=1))
 
 
-def learned(model: Model, gpu: Gpu, budget: int, scope: str = "verified") -> Method:
+def learned(model: Model, gpu: Gpu, options: Options) -> Method:
     selector = Selector(model)  # with no look-up, so that the model is what is scored
 
     def propose(problem: Problem) -> Iterator[Proposal]:
-        selection = selector.select(Request(problem, gpu, Options(top_k=budget, scope=scope)))
+        selection = selector.select(Request(problem, gpu, options))
         for place, pick in enumerate((selection.best, *selection.alternatives), start=1):
             yield Proposal(pick.config, place, pick.predicted_us)
 
     return propose
 
 
-def _simple_methods(model: Model, gpu: Gpu, budget: int, problems: Sequence[Problem]) -> dict[str, Method]:
+def _admitted(configs: Sequence[Config], problem: Problem, options: Options) -> list[Config]:
+    listed = [config for config in configs if not options.backends or config.backend in options.backends]
+    reasons = Candidates(listed).rejections(problem)
+    return [config for config, reason in zip(listed, reasons, strict=True) if not reason]
+
+
+def _simple_methods(
+    model: Model, gpu: Gpu, options: Options, problems: Sequence[Problem]
+) -> dict[str, Method]:
     """They choose from the model's own shortlists, which flatters them: only the ranking differs."""
-    random, family = np.random.default_rng(0), problems[0].family
+    random, family, budget = np.random.default_rng(0), problems[0].family, options.top_k
 
     def shortlist(problem: Problem) -> list[Config]:
-        return model.catalogue.shortlist(model.catalogue.range_of(problem.m))
+        return _admitted(model.catalogue.shortlist(model.catalogue.range_of(problem.m)), problem, options)
 
     def analytical(problem: Problem) -> Iterator[Proposal]:
         configs = shortlist(problem)
@@ -79,9 +88,9 @@ def _simple_methods(model: Model, gpu: Gpu, budget: int, problems: Sequence[Prob
         configs = shortlist(problem)
         return _in_order([configs[row] for row in random.permutation(len(configs))[:budget]])
 
-    everything = model.catalogue.configs
+    everything = _admitted(model.catalogue.configs, problems[0], options)
     extractor = Extractor(Candidates(everything).hardware(family), gpu, family)
-    training_sizes = random.permutation(model.sizes)[:500].tolist()
+    training_sizes = random.permutation(model.sizes)[:300].tolist()
     scores = np.array([pick_score(model.predictor.log_us(*extractor(*sizes))) for sizes in training_sizes])
     fixed = [everything[column] for column in greedy_cover(scores, budget)]
     return {"analytical": analytical, "fixed": lambda _: _in_order(fixed), "random": at_random}
@@ -106,19 +115,21 @@ def _nvmmh(gpu: Gpu, budget: int) -> Method:
 
 
 def standard_methods(
-    models: Sequence[Model], problems: Sequence[Problem], budget: int, with_nvmmh: bool = True
+    models: Sequence[Model], problems: Sequence[Problem], options: Options, with_nvmmh: bool = True
 ) -> dict[str, Method]:
-    """The first model is the one under test. Each is named after its ranker."""
+    """The first model is the one under test. Each is named after its ranker. `top_k` is the budget."""
     gpu = GPUS[models[0].gpu]
     for problem in problems:
-        parse_request(asdict(problem))  # refuses what /select would
+        require_measurable(problem)
+        for name in options.backends or BACKENDS:
+            BACKENDS[name].check_problem(problem)
     methods = {}
     for model in models:
         require_unseen(problems, model)
         name = model.training["recipe"]["ranker"]
-        methods[model.name if name in methods else name] = learned(model, gpu, budget)
-    methods |= _simple_methods(models[0], gpu, budget, problems)
-    methods |= {NVMMH: _nvmmh(gpu, budget)} if with_nvmmh else {}
+        methods[model.name if name in methods else name] = learned(model, gpu, options)
+    methods |= _simple_methods(models[0], gpu, options, problems)
+    methods |= {NVMMH: _nvmmh(gpu, options.top_k)} if with_nvmmh else {}
     return methods | {CUBLAS: cublas_algorithms}
 
 
@@ -132,16 +143,37 @@ def tabulate(methods: Mapping[str, Method], problems: Sequence[Problem]) -> pd.D
     return pd.DataFrame(rows, columns=["problem", "method", *Proposal._fields])
 
 
-def with_oracle(proposals: pd.DataFrame, kernels: Sequence[Config], model: Model) -> pd.DataFrame:
-    """Adds one launch of each kernel that is given, catalogued or proposed, and the model's next picks."""
+def with_oracle(
+    proposals: pd.DataFrame,
+    kernels: Sequence[Config],
+    model: Model,
+    options: Options,
+    size: int | None = None,
+) -> pd.DataFrame:
+    """Adds one launch of each kernel that is given, catalogued or proposed, and the model's next picks.
+
+    With `size`, a problem gets only that many of those kernels, by turns the model's and the estimate's best.
+    """
     gpu, problems = GPUS[model.gpu], list(proposals["problem"].unique())
     proposed = proposals.loc[proposals["method"] != CUBLAS, "config"].unique()
-    everything = [*kernels, *(config.kernel for config in (*model.catalogue.configs, *proposed))]
+    known = dict.fromkeys(config.kernel for config in (*kernels, *model.catalogue.configs, *proposed))
+    everything = [kernel for kernel in known if not options.backends or kernel.backend in options.backends]
     pools = {family: Pool(everything, gpu, family) for family in {problem.family for problem in problems}}
-    runners_up = learned(model, gpu, _RUNNERS_UP)
+    runners_up = learned(model, gpu, replace(options, top_k=_RUNNERS_UP))
 
     def oracle(problem: Problem) -> Iterator[Proposal]:
-        configs = [*pools[problem.family].one_launch_each(problem), *(p.config for p in runners_up(problem))]
-        return (Proposal(config, 0) for config in dict.fromkeys(configs))
+        configs = pools[problem.family].one_launch_each(problem)
+        if size:
+            extractor = Extractor(Candidates(configs).hardware(problem.family), gpu, problem.family)
+            matrix, log_estimate = extractor(problem.m, problem.n, problem.k)
+            orders = (
+                pick_score(model.predictor.log_us(matrix, log_estimate)).argsort(),
+                log_estimate.argsort(),
+            )
+            configs = [configs[row] for row in pd.unique(np.column_stack(orders).ravel())[:size]]
+        return (
+            Proposal(config, 0)
+            for config in dict.fromkeys([*configs, *(p.config for p in runners_up(problem))])
+        )
 
     return pd.concat([proposals, tabulate({ORACLE: oracle}, problems)], ignore_index=True)

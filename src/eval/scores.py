@@ -48,9 +48,11 @@ def score(experiment: Experiment) -> Scores:
     if not experiment.results.exists():
         raise GemmpickError(f"{experiment.folder} has no results: finish `gemmpick eval run` first")
     proposals, facts = experiment.read_proposals()
-    measurements = read_measurements([experiment.results])
-    final = measurements[(measurements["protocol"] == FINAL.version) & (measurements["status"] == OK)]
-    kept = winners(proposals, measurements[measurements["protocol"] == TRIAL.version])
+    measurements = read_measurements(
+        [path for path in (experiment.results, experiment.earlier_screen) if path.exists()]
+    )
+    final = measurements[measurements["protocol"].str.startswith(FINAL.kind) & (measurements["status"] == OK)]
+    kept = winners(proposals, measurements[measurements["protocol"].str.startswith(TRIAL.kind)])
     timed = kept.merge(final[["problem", "config", *STYLES]], on=["problem", "config"])
 
     keys = ["method", "budget", "problem"]

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import monotonic
 
+import numpy as np
 import pandas as pd
 
-from ..autotuner.datasets import export_table
+from ..autotuner.datasets import export_table, read_measurements
 from ..autotuner.records import FINAL, OK, SCREEN, TRIAL, Runner
 from ..autotuner.registry import Plan, Registry
 from ..autotuner.sweep import Advance, Settings, Tally, run_sweep
@@ -30,10 +31,10 @@ _FINALISTS = 3
 
 
 def fastest(measurements: pd.DataFrame, style: str, count: int) -> pd.DataFrame:
-    """Each problem's fastest among our own kernels."""
+    """Each problem's fastest among our own kernels, in each protocol."""
     ours = measurements["config"].map(lambda config: config.backend in BACKENDS).astype(bool)
     timed = measurements[ours & measurements[style].notna()]
-    return timed.sort_values(style, kind="stable").groupby("problem", sort=False).head(count)
+    return timed.sort_values(style, kind="stable").groupby(["problem", "protocol"], sort=False).head(count)
 
 
 def winners(proposals: pd.DataFrame, trial: pd.DataFrame) -> pd.DataFrame:
@@ -49,6 +50,13 @@ def winners(proposals: pd.DataFrame, trial: pd.DataFrame) -> pd.DataFrame:
         for style in STYLES
     ]
     return pd.concat(kept, ignore_index=True).drop(columns=list(STYLES))
+
+
+def _screen_plan(proposals: pd.DataFrame, earlier: Sequence[pd.DataFrame]) -> Plan:
+    known = {pair for table in earlier for pair in zip(table["problem"], table["config"], strict=True)}
+    wanted = proposals[proposals["method"] == ORACLE]
+    new = [pair not in known for pair in zip(wanted["problem"], wanted["config"], strict=True)]
+    return configs_by_problem(wanted[np.array(new, dtype=bool)])
 
 
 def _trial_plan(proposals: pd.DataFrame, screen: pd.DataFrame, gpu: Gpu) -> Plan:
@@ -82,6 +90,8 @@ def run_experiment(
         raise GemmpickError(f"the proposals are for {facts['gpu']}, and this GPU is {runners[0].device.gpu}")
     deadline = None if settings.time_limit_s is None else monotonic() + settings.time_limit_s
 
+    earlier = [read_measurements([experiment.earlier_screen])] if experiment.earlier_screen.exists() else []
+
     def run(tag: str, active: Sequence[Runner]) -> bool:
         limit_s = None if deadline is None else max(deadline - monotonic(), 0)
         tally = run_sweep(
@@ -92,11 +102,13 @@ def run_experiment(
         return not (tally.timed_out or tally.left)
 
     with Registry(experiment.registry, create=True) as registry:
-        registry.add_plan("screen", configs_by_problem(proposals[proposals["method"] == ORACLE]), SCREEN)
+        registry.add_plan("screen", _screen_plan(proposals, earlier), SCREEN)
         if not run("screen", runners):
             return False
         screen = registry.measurements(["screen"])
-        registry.add_plan("trial", _trial_plan(proposals, screen, GPUS[facts["gpu"]]), TRIAL)
+        registry.add_plan(
+            "trial", _trial_plan(proposals, pd.concat([screen, *earlier]), GPUS[facts["gpu"]]), TRIAL
+        )
         # Everything is built first, so that all of a problem's contenders share their rounds.
         if not ((not settings.compile_jobs or run("trial", ())) and run("trial", runners)):
             return False

@@ -42,7 +42,7 @@ def parse_request(flat: Mapping[str, object]) -> Request:
     gpu = parse_gpu(given.get("gpu", "h100-sxm"))
     options = Options(
         batch_invariant=boolean("batch_invariant", given.get("batch_invariant", False)),
-        backends=_parse_backends(given["backends"]) if "backends" in given else None,
+        backends=parse_backends(given["backends"]) if "backends" in given else None,
         top_k=integer("top_k", given.get("top_k", 1), high=MAX_TOP_K),
         scope=choice("scope", given.get("scope", "verified"), SCOPES),
     )
@@ -76,7 +76,7 @@ def _require(problem: Problem, working: Mapping[str, object], cause: str) -> Non
             raise InputError(field, f"{getattr(problem, field)} {cause}; use {value}")
 
 
-def _parse_backends(value: object) -> tuple[str, ...]:
+def parse_backends(value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple) or not value:
         raise InputError("backends", f"must be a list of one or more of {', '.join(BACKEND_NAMES)}")
     return tuple(dict.fromkeys(choice("backends", name, BACKEND_NAMES) for name in value))

@@ -1,4 +1,4 @@
-"""Predicts cuBLASLt's time, as a multiple of our pick's.
+"""Predicts cuBLASLt's time from the problem alone, as a multiple of the roofline's.
 
 There is one example per problem, too few for a network, so this is ridge regression on random features.
 """
@@ -11,9 +11,8 @@ from ..backends.base import Array
 from .features import FEATURES, PROBLEM_ROWS
 from .rankers.network import solve_ridge, standardiser
 
-_INPUTS = np.r_[
-    PROBLEM_ROWS, [FEATURES.index(name) for name in ("log_estimate_us", "busy_sm_share", "wave_fill")]
-]
+_INPUTS = PROBLEM_ROWS
+_FLOOR = FEATURES.index("log_floor_us")
 _WIDTH = 384
 _BANDWIDTH = 0.3
 _PENALTY = 30.0
@@ -27,15 +26,19 @@ class CublasPredictor:
         inputs = np.minimum(np.maximum(features[..., _INPUTS], self.arrays["low"]), self.arrays["high"])
         return np.cos(inputs @ self.arrays["directions"] + self.arrays["phases"])
 
-    def log_ratio(self, features: Array) -> Array:
-        """From the pick's features, which lie along the last axis."""
-        return self._basis(features) @ self.arrays["coefficients"] + self.arrays["intercept"]
+    def log_us(self, features: Array) -> Array:
+        """From any candidate's features, which lie along the last axis."""
+        return (
+            self._basis(features) @ self.arrays["coefficients"]
+            + self.arrays["intercept"]
+            + features[..., _FLOOR]
+        )
 
 
-def fit_cublas(features: Array, log_ratio: Array) -> CublasPredictor:
+def fit_cublas(features: Array, log_us: Array) -> CublasPredictor:
     random = np.random.default_rng(0)
-    inputs = features[:, _INPUTS]
-    directions = random.normal(0, _BANDWIDTH, (len(_INPUTS), _WIDTH)) / standardiser(inputs)[1][:, None]
+    inputs, log_ratio = features[:, _INPUTS], log_us - features[:, _FLOOR]
+    directions = random.normal(0, _BANDWIDTH, (inputs.shape[1], _WIDTH)) / standardiser(inputs)[1][:, None]
     arrays = {"directions": directions, "phases": random.uniform(0, 2 * np.pi, _WIDTH)}
     arrays |= {"low": inputs.min(axis=0), "high": inputs.max(axis=0)}
     basis, weights = CublasPredictor(arrays)._basis(features), np.ones(len(features))

@@ -37,6 +37,11 @@ def blocks_per_sm(hardware: Hardware) -> Array:
     return np.maximum(np.minimum(np.minimum(by_smem, by_registers), THREADS_PER_SM // hardware.threads), 1)
 
 
+def usable_sms(hardware: Hardware, gpu: Gpu) -> Array:
+    cluster_size = hardware.cluster_m * hardware.cluster_n * hardware.cluster_k
+    return np.take([gpu.cluster_sms(size) for size in range(1, 17)], cluster_size - 1)
+
+
 class Estimate(NamedTuple):
     """One value per candidate. Pairs have the problem's M side first, whether or not operands are swapped."""
 
@@ -74,8 +79,7 @@ class Estimator:
 
         self.tile, self.cluster = pair(h.tile_m, h.tile_n), pair(h.cluster_m, h.cluster_n)
         self.blocks_per_sm = blocks_per_sm(h)
-        cluster_size = h.cluster_m * h.cluster_n * h.cluster_k
-        self.sms = np.take([gpu.cluster_sms(size) for size in range(1, 17)], cluster_size - 1)
+        self.sms = usable_sms(h, gpu)
 
         # One wgmma takes 64 x tile_n x 32 bytes of K, and reads both operands from shared memory.
         tensor_cycles = 2 * 64 * h.tile_n * 16 / gpu.flops_per_sm_cycle

@@ -24,7 +24,7 @@ _RESOURCES = (
 )  # fmt: skip
 _PROBLEM = (
     "log_floor_us", "log_intensity", "log_footprint_over_l2", "k_aligned_32b", "k_aligned_64b",
-    "k_aligned_128b", "k_stride_bits", "n_aligned_32b", "n_aligned_128b",
+    "k_aligned_128b", "k_stride_bits", "n_aligned_16b", "n_aligned_32b", "n_aligned_128b",
 )  # fmt: skip
 _LOGGED = (
     "tiles_m", "tiles_n", "size_fill_m", "size_fill_n", "k_steps", "k_parts",
@@ -125,7 +125,7 @@ class Extractor:
             [
                 *(m, n, k, floor_us, flops / footprint, footprint / gpu.l2_bytes),
                 *(k_bytes % 32 == 0, k_bytes % 64 == 0, k_bytes % 128 == 0, k_bytes & -k_bytes),
-                *(n_bytes % 32 == 0, n_bytes % 128 == 0),
+                *(n_bytes % 16 == 0, n_bytes % 32 == 0, n_bytes % 128 == 0),
             ],
             dtype=np.float32,
         ).reshape(len(_SIZES) + len(_PROBLEM), -1)

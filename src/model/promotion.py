@@ -1,22 +1,28 @@
 """Chooses the catalogue from the training data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
+from ..backends import BACKENDS
 from ..backends.base import Array, Config
+from ..gemm.errors import InputError
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Problem
 from .candidates import Candidates
 from .catalogue import M_EDGES, Catalogue
 from .features import Extractor
 from .predictor import Predictor, pick_score
+from .scout import fit_scout
 
-SHORTLIST_SIZE = 128
-_ENTRANTS = 700
-_PROBLEMS_PER_RANGE = 500
+_SHORTLIST_SIZE = 256  # for each back end
+_ENTRANTS = 1000
+_PROBES = 900
+_HOPELESS = 0.6  # it does not matter how much further than this a log time is from the best
 _M_RANGES = list(pairwise((0, *M_EDGES, 4 * M_EDGES[-1])))
 
 
@@ -34,46 +40,82 @@ def greedy_cover(log_us: Array, count: int, incumbent: Array | None = None) -> l
     return chosen
 
 
-def probes(
-    problems: Sequence[Problem], m_range: int, count: int, random: np.random.Generator
-) -> Iterator[tuple[int, int, int]]:
-    """Sizes to ask the model about: the training problems' own (N, K) pairs, with M drawn from the range."""
+def _probes(problems: Sequence[Problem], m_range: int, random: np.random.Generator) -> list[Problem]:
+    """What to ask the model about: the training problems' own (N, K) pairs, with M drawn from the range."""
     low, high = _M_RANGES[m_range]
-    for index in random.permutation(len(problems))[:count]:
-        m = high if random.random() < 0.2 else int(random.integers(low + 1, high + 1))
-        yield m, problems[index].n, problems[index].k
+    probes = []
+    for index in np.resize(random.permutation(len(problems)), min(_PROBES, 2 * len(problems))):
+        m = high if random.random() < 0.15 else int(random.integers(low + 1, high + 1))
+        probes.append(replace(problems[index], m=m))
+    return probes
+
+
+def _scores(entrants: list[Config], probes: Sequence[Problem], predictor: Predictor, gpu: Gpu) -> Array:
+    """As (probe, entrant), for entrants of one back end. Infinite where one cannot run the problem."""
+    family, candidates = probes[0].family, Candidates(entrants)
+    extractor = Extractor(candidates.hardware(family), gpu, family)
+    scores = np.full((len(probes), len(entrants)), np.inf, dtype=np.float32)
+    for row, probe in zip(scores, probes, strict=True):
+        with suppress(InputError):
+            BACKENDS[entrants[0].backend].check_problem(probe)
+            row[:] = pick_score(predictor.log_us(*extractor(probe.m, probe.n, probe.k)))
+            if (unfit := candidates.unfit(probe)) is not None:
+                row[unfit] = np.inf
+    return scores
+
+
+def _shortlist(
+    groups: Sequence[list[Config]], probes: Sequence[Problem], predictor: Predictor, gpu: Gpu
+) -> tuple[list[Config], Array]:
+    """Each group is covered by itself, since a request may admit no other."""
+    scores = [_scores(entrants, probes, predictor, gpu) for entrants in groups]
+    best = np.nan_to_num(np.min([each.min(axis=1) for each in scores], axis=0), posinf=0)[:, None]
+    listed, weights = [], []
+    for entrants, own in zip(groups, scores, strict=True):
+        own_best = np.nan_to_num(own.min(axis=1, keepdims=True), posinf=0)
+        excess = np.minimum(own - own_best, _HOPELESS)
+        columns = greedy_cover(excess, _SHORTLIST_SIZE)
+        chosen, excess = [entrants[column] for column in columns], excess[:, columns]
+        care = (0.05 + np.exp(-excess / 0.1)) * np.isfinite(own[:, columns]) + 1e-3
+        hardware = Candidates(chosen).hardware(probes[0].family)
+        weights.append(fit_scout(hardware, gpu, probes, excess + own_best - best * (own_best != 0), care))
+        listed += chosen
+    return listed, np.concatenate(weights)
 
 
 def choose_catalogue(
-    table: pd.DataFrame, predictor: Predictor, gpu: Gpu, keep: tuple[Config, ...] = ()
+    table: pd.DataFrame, predictor: Predictor, gpu: Gpu, earlier: Catalogue | None = None
 ) -> Catalogue:
     """For each range of M, the winners that together are predicted to cover it best.
 
-    No problem was timed on every kernel, so the model fills in the rest. `keep` were verified for an
-    earlier model.
+    No problem was timed on every kernel, so the model fills in the rest. An earlier model's stay eligible.
     """
     random = np.random.default_rng(0)
     codes, configs = pd.factorize(table["config"])
     faulty = {config.kernel for config in table.loc[table["faulty"], "config"].unique()}
     sound = np.array([config.kernel not in faulty for config in configs])
     score = np.log(table["us"] * table["spaced_us"].fillna(table["us"] + 2)) / 2
-    excess = (score - score.groupby(pd.factorize(table["problem"])[0]).transform("min")).to_numpy()
+    rivals = [pd.factorize(table["problem"])[0], np.array([config.backend for config in configs])[codes]]
+    excess = (score - score.groupby(rivals).transform("min")).to_numpy()
     timed = ~np.isnan(excess)
     verified = sound & (np.bincount(codes[timed], minlength=len(configs)) > 0)
     log_m = np.log([problem.m for problem in table["problem"]])
     problems: list[Problem] = list(table["problem"].unique())
-    family = problems[0].family
 
     places: dict[Config, int] = {}
-    shortlists = []
+    shortlists, scouts = [], []
     for m_range, (low, high) in enumerate(_M_RANGES):
         distance = np.maximum(np.maximum(np.log(low + 1) - log_m, log_m - np.log(high)), 0)
-        wins = np.bincount(codes[timed], np.exp(-excess / 0.03 - 2 * distance)[timed], len(configs))
+        wins = np.bincount(codes[timed], np.exp(-excess / 0.04 - 2 * distance)[timed], len(configs))
+        kept = [c for c in earlier.shortlist(m_range) if c.kernel not in faulty] if earlier else []
         ranked = [configs[code] for code in np.argsort(-wins, kind="stable") if verified[code]]
-        entrants = list(dict.fromkeys([*ranked[:_ENTRANTS], *(c for c in keep if c.kernel not in faulty)]))
-        extractor = Extractor(Candidates(entrants).hardware(family), gpu, family)
-        asked = probes(problems, m_range, _PROBLEMS_PER_RANGE, random)
-        scores = [pick_score(predictor.log_us(*extractor(*sizes))) for sizes in asked]
-        chosen = greedy_cover(np.array(scores), SHORTLIST_SIZE)
-        shortlists.append(tuple(places.setdefault(entrants[column], len(places)) for column in chosen))
-    return Catalogue(tuple(places), M_EDGES, tuple(shortlists))
+        entrants = list(dict.fromkeys([*kept, *ranked]))
+        early_b = Candidates(entrants).hardware(problems[0].family).early_b
+        groups: dict[tuple[str, bool], list[Config]] = {}
+        for config, early in zip(entrants, early_b.tolist(), strict=True):
+            if len(group := groups.setdefault((config.backend, early), [])) < _ENTRANTS // (1 + 2 * early):
+                group.append(config)
+        listed, scout = _shortlist(list(groups.values()), _probes(problems, m_range, random), predictor, gpu)
+        shortlists.append(tuple(places.setdefault(config, len(places)) for config in listed))
+        scouts.append(scout)
+    return Catalogue(tuple(places), M_EDGES, tuple(shortlists), tuple(scouts))

@@ -1,37 +1,77 @@
-"""Distils an ensemble into a scout: networks small enough to run on a whole shortlist in every pick.
+"""The scout: a linear stand-in for the ranker, cheap enough to score a whole shortlist in every pick.
 
-The scout only decides which few candidates the ensemble looks at. No time that it predicts is shown.
+A kernel's time is smooth in the sizes, but for the steps where it needs another tile, wave or stage of K.
+So each candidate has a polynomial of the sizes for each of those counts. The scout only decides which few
+candidates the ranker looks at, and no time that it predicts is shown.
 """
 
 from collections.abc import Sequence
+from math import log
 
 import numpy as np
 
-from ..backends.base import Array
+from ..backends.base import Array, Hardware
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Problem
-from .candidates import Candidates
-from .catalogue import Catalogue
-from .features import FEATURES, Extractor
-from .predictor import Predictor
-from .promotion import probes
-from .rankers.base import Examples, Recipe
-from .rankers.mlp import fit_mlp
+from .estimates import usable_sms
 
-_PROBLEMS_PER_RANGE = 600
-_RECIPE = Recipe("mlp", hidden=(40,), epochs=14, members=4)
+_TERMS = 4  # a constant, and the logs of the three counts
+_PENALTY = 1e-2
+# Past these, a polynomial would run away. The counts go on.
+_LARGEST_M, _SMALLEST_SIDE, _LARGEST_SIDE = 2**14, 2**5, 2**16
 
 
-def distil_scout(
-    teacher: Predictor, catalogue: Catalogue, problems: Sequence[Problem], gpu: Gpu
-) -> Predictor:
-    random, family = np.random.default_rng(1), problems[0].family
-    lessons: list[tuple[Array, ...]] = []
-    for m_range in range(len(catalogue.shortlists)):
-        extractor = Extractor(Candidates(catalogue.shortlist(m_range)).hardware(family), gpu, family)
-        for sizes in probes(problems, m_range, _PROBLEMS_PER_RANGE, random):
-            matrix, log_estimate = extractor(*sizes)
-            group = np.full(len(log_estimate), len(lessons))
-            lessons.append((matrix.T, log_estimate, teacher.log_us(matrix, log_estimate).T, group < 0, group))
-    examples = Examples(*map(np.concatenate, zip(*lessons, strict=True)))
-    return Predictor(fit_mlp(examples, _RECIPE, None), FEATURES, examples.limits)
+def _basis(problem: Problem) -> list[float]:
+    n, k = problem.n, problem.k
+    x = log(min(problem.m, _LARGEST_M) / 128) / 2
+    y = log(min(max(n, _SMALLEST_SIDE), _LARGEST_SIDE) / 2048) / 2
+    z = log(min(max(k, _SMALLEST_SIDE), _LARGEST_SIDE) / 2048) / 2
+    straddles = (k % 16 != 0) + (k % 64 != 0)
+    polynomial = [1, x, y, z, x * y, x * z, y * y, y * z, z * z, y * y * y, y * y * z, y * z * z, z * z * z]
+    return [*polynomial, straddles, straddles * z, n % 16 != 0]
+
+
+class Counts:
+    """The logs of each candidate's clusters, waves and steps of K."""
+
+    def __init__(self, hardware: Hardware, gpu: Gpu) -> None:
+        h = hardware
+        rows, columns = h.tile_m * h.cluster_m, h.tile_n * h.cluster_n
+        sides = np.where(h.swap_ab, [columns, rows], [rows, columns])
+        self._spans = np.array([*sides, h.tile_k * h.split_k], dtype=np.float32)
+        self._at_once = (usable_sms(h, gpu) / (h.cluster_m * h.cluster_n * h.split_k)).astype(np.float32)
+
+    def __call__(self, problem: Problem) -> Array:
+        counts = np.array(((problem.m,), (problem.n,), (problem.k,)), dtype=np.float32) / self._spans
+        np.ceil(counts, out=counts)
+        clusters, waves, _ = counts
+        clusters *= waves
+        np.ceil(clusters / self._at_once, out=waves)
+        return np.log(counts, out=counts)
+
+
+class Scout:
+    def __init__(self, hardware: Hardware, gpu: Gpu, weights: Array) -> None:
+        """`weights` are (candidate, term, basis function), from fit_scout."""
+        self._counts = Counts(hardware, gpu)
+        self._weights = np.ascontiguousarray(weights.T.reshape(weights.shape[2], -1), dtype=np.float32)
+
+    def __call__(self, problem: Problem) -> Array:
+        """Lower is better."""
+        terms = (np.array(_basis(problem), dtype=np.float32) @ self._weights).reshape(_TERMS, -1)
+        terms[1:] *= self._counts(problem)
+        return terms[0] + terms[1] + terms[2] + terms[3]
+
+
+def fit_scout(hardware: Hardware, gpu: Gpu, problems: Sequence[Problem], scores: Array, care: Array) -> Array:
+    """Weighted least squares for each candidate. `scores` and `care` are (problem, candidate)."""
+    counts_of = Counts(hardware, gpu)
+    basis, counts = np.array([_basis(p) for p in problems]), np.array([counts_of(p) for p in problems])
+    weights = []
+    for candidate in range(len(hardware)):
+        terms = np.column_stack([np.ones(len(problems)), counts[:, :, candidate]])
+        inputs = (terms[:, :, None] * basis[:, None, :]).reshape(len(problems), -1)
+        weighted = inputs.T * care[:, candidate]
+        gram = weighted @ inputs + _PENALTY * np.eye(inputs.shape[1])
+        weights.append(np.linalg.solve(gram, weighted @ scores[:, candidate]).reshape(_TERMS, -1))
+    return np.array(weights, dtype=np.float16)

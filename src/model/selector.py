@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
-from functools import partial
+from functools import lru_cache, partial
 from math import exp
 from typing import NamedTuple
 
@@ -10,30 +10,30 @@ import numpy as np
 
 from ..backends import BACKENDS, backend_named, parse_config
 from ..backends.base import Array, Config
-from ..gemm.dtype import ELEMENT_BYTES
 from ..gemm.errors import InputError
-from ..gemm.gpu import Gpu
+from ..gemm.gpu import GPUS, Gpu
 from ..gemm.problem import Family, Problem
 from ..gemm.request import Request
 from .answers import Pick, Ranked, Ranking, Rejected, Selection
 from .candidates import Candidates
+from .caveats import Caveats
 from .features import Extractor
 from .predictor import pick_score
 from .rankers.base import BACK_TO_BACK
+from .scout import Scout
 from .store import Model
 from .whole_space import search
 
 MAX_CANDIDATES = 10_000
-_FAVOURITES = 8  # of a shortlist, that the scout hands to the ensemble
+_FAVOURITES = 20  # of a shortlist, that the scout hands to the ensemble
 _FINDS = 500  # of the whole space, that one member hands to the ensemble
 # The best-looking of 200,000 unmeasured kernels is partly the model's luckiest error, so one of them must
 # be predicted this much faster than the catalogue's to displace it.
 _UNVERIFIED_MARGIN = 0.03
-# Both 16-bit types run the same instructions at the same rate.
-_TIMED_ALIKE = {"bf16": "fp16", "fp16": "bf16"}
+_REMEMBERED_SHORTLISTS = 64
 
-LookUp = Callable[[Problem, Gpu], Sequence[tuple[Config, float]]]
-"""The checked configurations for a problem, best first, with their back-to-back times."""
+LookUp = Callable[[Problem, Gpu], tuple[Sequence[tuple[Config, float]], tuple[str, ...]]]
+"""The checked configurations for a problem, best first, with their back-to-back times, and warnings."""
 
 
 class _Choice(NamedTuple):
@@ -43,21 +43,24 @@ class _Choice(NamedTuple):
     features: Array
 
 
+class _Shortlist(NamedTuple):
+    candidates: Candidates
+    scout: Scout
+    extractor: Extractor
+
+
 class Selector:
     def __init__(self, model: Model, look_up: LookUp | None = None) -> None:
         self.model = model
         self.look_up = look_up
-        self._size_limits = list(
-            zip("MNK", model.sizes.min(axis=0).tolist(), model.sizes.max(axis=0).tolist(), strict=True)
-        )
-        self._shortlists: dict[tuple[str, Family, int, tuple[str, ...]], tuple[Candidates, Extractor]] = {}
+        self._warnings = Caveats(model)
+        self._shortlist = lru_cache(maxsize=_REMEMBERED_SHORTLISTS)(self._make_shortlist)
 
     def select(self, request: Request) -> Selection:
         problem, gpu, options = request.problem, request.gpu, request.options
-        backends = _able_backends(request)
-        candidates, extractor = self._shortlist(request, backends)
-        matrix, log_estimate = extractor(problem.m, problem.n, problem.k)
-        choices = self._best_of(candidates, matrix, log_estimate, request)
+        backends, m_range = self._pickable(request), self.model.catalogue.range_of(problem.m)
+        shortlist = self._shortlist(gpu.name, problem.family, m_range, backends, problem.constant_b)
+        candidates, choices = shortlist.candidates, self._best_of(shortlist, request)
         if options.scope == "full":
             compared = [*choices[:_FAVOURITES], *self._beyond(candidates, request, backends)]
             choices = sorted(compared, key=lambda choice: choice.score) + choices[_FAVOURITES:]
@@ -69,9 +72,9 @@ class Selector:
         picks = [_pick(choice.config, choice.us, "model") for choice in choices[: options.top_k]]
         warnings = self._warnings(problem, gpu)
         if self.look_up:
-            measured = [
-                _pick(c, us, "measured") for c, us in self.look_up(problem, gpu) if c.backend in backends
-            ]
+            timings, notes = self.look_up(problem, gpu)
+            warnings += notes
+            measured = [_pick(c, us, "measured") for c, us in timings if c.backend in backends]
             known = {pick.config for pick in measured}
             picks = [*measured, *(pick for pick in picks if pick.config not in known)][: options.top_k]
         if (
@@ -81,7 +84,7 @@ class Selector:
         ):
             warnings += ("the pick is outside the catalogue: check its result before relying on it",)
         cublas = self.model.cublas
-        cublas_us = round(first.us * exp(cublas.log_ratio(first.features)), 3) if cublas else None
+        cublas_us = round(exp(cublas.log_us(first.features)), 3) if cublas else None
         return Selection(problem, picks[0], tuple(picks[1:]), cublas_us, warnings, self.model.name)
 
     def rank(self, request: Request, given: object) -> Ranking:
@@ -118,31 +121,26 @@ class Selector:
         """Of valid configurations, as (timing style, candidate)."""
         return self.model.predictor.log_us(*_features(configs, problem, gpu))
 
-    def _best_of(
-        self, candidates: Candidates, matrix: Array, log_estimate: Array, request: Request
-    ) -> list[_Choice]:
+    def _best_of(self, shortlist: _Shortlist, request: Request) -> list[_Choice]:
         """The best `top_k` of the candidates that can run the problem."""
-        scout, top_k = self.model.scout, request.options.top_k
-        rows = (
-            pick_score(scout.log_us(matrix, log_estimate)).argsort() if scout else np.arange(len(candidates))
-        )
-        if (unfit := candidates.unfit(request.problem)) is not None:
-            rows = rows[~np.isin(rows, unfit)]
+        problem, top_k = request.problem, request.options.top_k
+        scores = shortlist.scout(problem)
+        rows = scores.argpartition(_FAVOURITES) if len(scores) > _FAVOURITES else np.arange(len(scores))
+        if (unfit := shortlist.candidates.unfit(problem)) is not None:
+            scores[unfit] = np.inf
+            rows = scores.argsort()[: len(scores) - len(unfit)]
         # The scout's favourites are ranked by themselves, so that asking for more never changes the pick.
         chosen: list[_Choice] = []
-        for group in (rows[:_FAVOURITES], rows[_FAVOURITES:]) if scout else (rows,):
-            if len(chosen) < top_k:
-                configs = [candidates.configs[row] for row in group.tolist()]
-                chosen += self._ranked(
-                    configs, matrix.take(group, axis=1), log_estimate[group], top_k - len(chosen)
-                )
+        for group in rows[:_FAVOURITES], rows[_FAVOURITES:]:
+            if len(chosen) < top_k and len(group):
+                features = shortlist.extractor(problem.m, problem.n, problem.k, group)
+                configs = [shortlist.candidates.configs[row] for row in group.tolist()]
+                chosen += self._ranked(configs, *features, top_k - len(chosen))
         return chosen
 
     def _ranked(
         self, configs: Sequence[Config], matrix: Array, log_estimate: Array, count: int
     ) -> list[_Choice]:
-        if not configs:
-            return []
         log_us = self.model.predictor.log_us(matrix, log_estimate)
         score = pick_score(log_us)
         return [
@@ -160,38 +158,29 @@ class Selector:
         choices = self._ranked(found, *_features(found, problem, gpu), request.options.top_k)
         return [choice._replace(score=choice.score + _UNVERIFIED_MARGIN) for choice in choices]
 
-    def _shortlist(self, request: Request, backends: tuple[str, ...]) -> tuple[Candidates, Extractor]:
-        family, m_range = request.problem.family, self.model.catalogue.range_of(request.problem.m)
-        key = request.gpu.name, family, m_range, backends
-        if key not in self._shortlists:
-            candidates = Candidates(
-                [c for c in self.model.catalogue.shortlist(m_range) if c.backend in backends]
-            )
-            if not candidates.configs:
-                raise InputError(
-                    "backends", f"the model {self.model.name} has no kernel from {', '.join(backends)}"
-                )
-            self._shortlists[key] = candidates, Extractor(candidates.hardware(family), request.gpu, family)
-        return self._shortlists[key]
+    def _make_shortlist(
+        self, gpu_name: str, family: Family, m_range: int, backends: tuple[str, ...], constant_b: bool
+    ) -> _Shortlist:
+        catalogue, gpu = self.model.catalogue, GPUS[gpu_name]
+        listed = catalogue.shortlist(m_range)
+        rows = np.flatnonzero([config.backend in backends for config in listed])
+        hardware = Candidates([listed[row] for row in rows]).hardware(family)
+        admitted = ~hardware.early_b | constant_b
+        rows, hardware = rows[admitted], hardware.take(admitted)
+        scout = Scout(hardware, gpu, catalogue.scouts[m_range][rows])
+        return _Shortlist(Candidates([listed[row] for row in rows]), scout, Extractor(hardware, gpu, family))
 
-    def _warnings(self, problem: Problem, gpu: Gpu) -> tuple[str, ...]:
-        model, family = self.model, problem.family
-        warnings = []
-        if gpu.name != model.gpu:
-            warnings.append(
-                f"{gpu.name} was not measured: times are scaled from {model.gpu} by its descriptor"
-            )
-        if family.name not in model.families:
-            twin = _TIMED_ALIKE.get(family.dtype, family.dtype)
-            if family._replace(dtype=twin, out_dtype=twin).name not in model.families:
-                warnings.append(f"{family.dtype} in {family.layout} was not measured")
-        for (name, low, high), size in zip(self._size_limits, (problem.m, problem.n, problem.k), strict=True):
-            if not low <= size <= high:
-                warnings.append(f"{name} = {size} lies outside the measured range, {low} to {high}")
-        in_bytes = (problem.m + problem.n) * problem.k * ELEMENT_BYTES[problem.dtype]
-        if in_bytes + problem.m * problem.n * ELEMENT_BYTES[problem.out_dtype] > gpu.memory_bytes:
-            warnings.append(f"the operands do not fit in the memory of one {gpu.name}")
-        return tuple(warnings)
+    def _pickable(self, request: Request) -> tuple[str, ...]:
+        able, known, layout = _able_backends(request), self.model.catalogue.backends, request.problem.layout
+        if backends := tuple(
+            name for name in able if name in known and layout in BACKENDS[name].picked_layouts
+        ):
+            return backends
+        if any(layout in BACKENDS[name].picked_layouts for name in able):
+            raise InputError("backends", f"the model {self.model.name} has no kernel from {', '.join(able)}")
+        raise InputError(
+            "layout", f"{layout} is not supported yet with {', '.join(able)}; admit triton, or use TN"
+        )
 
 
 def _features(configs: Sequence[Config], problem: Problem, gpu: Gpu) -> tuple[Array, Array]:

@@ -34,7 +34,6 @@ class Model:
     data_hash: str
     sizes: Array  # (problem, 3): M, N and K of all that training saw, validation included
     predictor: Predictor
-    scout: Predictor | None  # an ensemble's quick stand-in, which narrows a shortlist for it
     cublas: CublasPredictor | None  # None if the data had no cuBLASLt timings
     catalogue: Catalogue
     training: Mapping[str, Any]  # the recipe and the quality reports
@@ -44,10 +43,10 @@ def save_model(model: Model, path: Path) -> None:
     header = {name: getattr(model, name) for name in ("name", "gpu", "families", "data_hash", "training")}
     header |= {"format_version": FORMAT_VERSION, "features": model.predictor.features}
     header |= {"storage": model.predictor.ranker.storage, "catalogue": asdict(model.catalogue)}
+    scouts = header["catalogue"].pop("scouts")
     parts: dict[str, Mapping[str, Array]] = {"cublas": model.cublas.arrays} if model.cublas else {}
-    for role, predictor in (("ranker", model.predictor), ("scout", model.scout)):
-        if predictor:
-            parts[role] = {"limits": predictor.limits, **predictor.ranker.arrays}
+    parts["ranker"] = {"limits": model.predictor.limits, **model.predictor.ranker.arrays}
+    parts["scout"] = {str(m_range): weights for m_range, weights in enumerate(scouts)}
     arrays = {f"{role}.{name}": values for role, part in parts.items() for name, values in part.items()}
     arrays["sizes"] = model.sizes
     header["checksum"] = _checksum(header, arrays)
@@ -93,12 +92,12 @@ def load_model(path: Path = SHIPPED_MODEL) -> Model:
         data_hash=header["data_hash"],
         sizes=arrays["sizes"],
         predictor=predictor(part("ranker.")),
-        scout=predictor(part("scout.")) if part("scout.") else None,
         cublas=CublasPredictor(part("cublas.")) if part("cublas.") else None,
         catalogue=Catalogue(
             tuple(map(parse_config, listed["configs"])),
             tuple(listed["m_edges"]),
             tuple(map(tuple, listed["shortlists"])),
+            tuple(part("scout.").values()),
         ),
         training=header["training"],
     )

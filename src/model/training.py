@@ -4,7 +4,6 @@ import hashlib
 import zlib
 from collections.abc import Callable, Collection
 from dataclasses import asdict
-from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,6 @@ from .rankers.base import BACK_TO_BACK, Examples, Ranker, Recipe
 from .rankers.mlp import fit_mlp
 from .rankers.network import fit_ridge
 from .rankers.trees import fit_trees
-from .scout import distil_scout
 from .store import Model
 from .table import data_hash, timed_rows, to_examples
 
@@ -81,16 +79,11 @@ def assess(predictor: Predictor, timed: pd.DataFrame) -> dict[str, float]:
     return selection_quality(pick_score(log_us), np.exp(log_us[BACK_TO_BACK]), us, examples.starts)
 
 
-def _fit_cublas(predictor: Predictor, timed: pd.DataFrame) -> CublasPredictor | None:
-    timed = timed[timed["cublas_us"].notna()]
-    if timed.empty:
-        return None
-    examples = to_examples(timed)
-    log_us = predictor.log_us(examples.features.T, examples.log_estimate)
-    score = pick_score(log_us)
-    picks = [start + score[start:end].argmin() for start, end in pairwise([*examples.starts, len(score)])]
-    log_ratio = np.log(timed["cublas_us"].to_numpy()[picks]) - log_us[BACK_TO_BACK, picks]
-    return fit_cublas(examples.features[picks], log_ratio)
+def _fit_cublas(timed: pd.DataFrame) -> CublasPredictor | None:
+    timed = timed[timed["cublas_us"].notna()].drop_duplicates("group")
+    return (
+        fit_cublas(to_examples(timed).features, np.log(timed["cublas_us"].to_numpy())) if len(timed) else None
+    )
 
 
 def train(
@@ -116,8 +109,7 @@ def train(
         families.update(initial.families)
     # A failure counts against a kernel on whichever side of the split it happened.
     evidence = pd.concat([fitted, validation[validation["faulty"]]])
-    catalogue = choose_catalogue(evidence, predictor, gpu, initial.catalogue.configs if initial else ())
-    needs_scout = predictor.ranker.size > 1 and recipe.feature_set == "full"
+    catalogue = choose_catalogue(evidence, predictor, gpu, initial.catalogue if initial else None)
     weights = hashlib.sha256(b"".join(values.tobytes() for values in predictor.ranker.arrays.values()))
     return Model(
         name=f"{recipe.ranker}-{gpu.name}-{weights.hexdigest()[:8]}",
@@ -126,11 +118,8 @@ def train(
         data_hash=data_hash(to_examples(timed)),
         sizes=np.unique(sizes, axis=0),
         predictor=predictor,
-        cublas=_fit_cublas(predictor, timed) or (initial.cublas if initial else None),
+        cublas=_fit_cublas(timed) or (initial.cublas if initial else None),
         catalogue=catalogue,
-        scout=distil_scout(predictor, catalogue, list(timed["problem"].unique()), gpu)
-        if needs_scout
-        else None,
         training={
             "recipe": asdict(recipe),
             "validation_share": validation_share,

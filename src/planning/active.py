@@ -14,7 +14,7 @@ from ..model.promotion import greedy_cover
 from ..model.whole_space import search
 from .sampling import Pool
 
-_SEARCHED_PROBLEMS = 160
+_SEARCHED_PROBLEMS = 160  # or one for each kernel that is wanted
 _FINDS_PER_PROBLEM = 12
 _NEW_KERNEL_BONUS = 0.025  # however sure the model is, a kernel that was never timed may surprise it
 _TOP_SHARE = 0.75
@@ -33,7 +33,7 @@ def propose_kernels(
     gpu: Gpu,
 ) -> list[Config]:
     """Kernels from the whole space that together are expected to gain most over the known ones."""
-    family, searched = problems[0].family, problems[:_SEARCHED_PROBLEMS]
+    family, searched = problems[0].family, problems[: max(_SEARCHED_PROBLEMS, count)]
     finds: dict[Config, None] = {}
     for turn, problem in enumerate(searched):
         # Each search believes one ensemble member, so that the proposals spread over what is in doubt.
@@ -46,7 +46,7 @@ def propose_kernels(
     new = sorted(finds.keys() - set(old), key=lambda kernel: kernel.name)
     pool = Pool([*old, *new], gpu, family)
     place = {kernel: index for index, kernel in enumerate(pool.kernels)}
-    best_launch = np.full((len(problems[: 4 * _SEARCHED_PROBLEMS]), len(pool.kernels)), 1e3)
+    best_launch = np.full((len(problems[: max(4 * _SEARCHED_PROBLEMS, 2 * count)]), len(pool.kernels)), 1e3)
     for row, problem in zip(best_launch, problems, strict=False):
         launches, extractor = pool.extractor_for(problem)
         np.minimum.at(

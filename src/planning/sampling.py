@@ -47,7 +47,10 @@ class Pool:
         h, rows = self.hardware, self.distinct_rows(problem)
         log_us = np.log(self.estimator(problem.m, problem.n, problem.k).us)
         order = rows[
-            np.argsort((log_us + 0.02 * (h.raster != 0) - 0.001 * (1.0 * h.early_launch + h.early_b))[rows], kind="stable")
+            np.argsort(
+                (log_us + 0.02 * (h.raster != 0) - 0.001 * (1.0 * h.early_launch + h.early_b))[rows],
+                kind="stable",
+            )
         ]
         first = np.unique(self.kernel_of[order], return_index=True)[1]
         return [self.candidates.configs[row] for row in order[first]]

@@ -8,6 +8,7 @@ from ..backends import BACKENDS
 from ..gemm.errors import GemmpickError
 from ..gemm.gpu import GPUS, Gpu
 from ..model.table import add_features
+from .first_timer import without_offsets
 
 
 def labelled(measurements: pd.DataFrame) -> pd.DataFrame:
@@ -16,7 +17,7 @@ def labelled(measurements: pd.DataFrame) -> pd.DataFrame:
         np.array([config.backend in BACKENDS for config in measurements["config"]], dtype=bool)
     ]
     rows = rows.sort_values("protocol", key=lambda names: names.str.startswith(SCREEN.kind), kind="stable")
-    rows = rows.drop_duplicates(["problem", "config"])
+    rows = without_offsets(rows.drop_duplicates(["problem", "config"]))
     # A problem may have been timed in several jobs, at different clocks. cuBLASLt ran in each of them.
     anchor_us = rows["anchor_us"]
     cublas_us = anchor_us.groupby(pd.factorize(rows["problem"])[0]).transform("median")

@@ -49,7 +49,10 @@ class Product:
         self.memory.fill_(float("nan"))
         kernel = build_and_load(BACKENDS[config.backend], config, self.problem.family, CACHE)
         memory = {name: getattr(self, name).data_ptr() for name in ("a", "b", "bias", "d", "workspace")}
-        run(kernel, make_call(self.problem, config.launch_arguments, workspace_bytes=WORKSPACE_BYTES, **memory))
+        run(
+            kernel,
+            make_call(self.problem, config.launch_arguments, workspace_bytes=WORKSPACE_BYTES, **memory),
+        )
 
     def is_right(self, rows=slice(None)):
         tolerance = {"bf16": 0.01, "fp16": 0.002}[self.problem.dtype]

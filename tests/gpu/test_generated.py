@@ -104,7 +104,9 @@ def test_a_split_k_gives_the_same_bits_every_time(config):
         assert product.d.equal(first)
 
 
-@each([*CUDA, *(replace(c, early_b=True) for c in CUDA), replace(CUDA[5], early_launch=False), *TRITON, *TILE])
+@each(
+    [*CUDA, *(replace(c, early_b=True) for c in CUDA), replace(CUDA[5], early_launch=False), *TRITON, *TILE]
+)
 def test_each_product_of_a_chain_reads_the_one_before(config):
     """Each product permutes the one before, in two buffers. A launch that ran ahead would read stale rows."""
     import torch

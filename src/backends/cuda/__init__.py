@@ -1,6 +1,7 @@
 """Our own Hopper kernel: TMA and wgmma with no headers, compiled by NVRTC."""
 
 from ..base import Backend
+from ..nvrtc import NVRTC
 from . import config, launcher, resources, source, space, validity
 
 CUDA = Backend(
@@ -19,4 +20,5 @@ CUDA = Backend(
     fits=validity.fits,
     hardware=resources.hardware,
     emit=source.emit,
+    tools=(NVRTC.version,),
 )

@@ -39,7 +39,11 @@ RULES = (
     Rule(
         "multicast",
         "1, 2 or 4 blocks share a tile, and 4 need a tile_n that is a multiple of 32",
-        lambda c, _: np.isin(c["cluster_m"], CLUSTER_SIDES) & np.isin(c["cluster_n"], CLUSTER_SIDES) & (c["tile_n"] % np.where(c["cluster_m"] > 2, 32, 8) == 0),
+        lambda c, _: (
+            np.isin(c["cluster_m"], CLUSTER_SIDES)
+            & np.isin(c["cluster_n"], CLUSTER_SIDES)
+            & (c["tile_n"] % np.where(c["cluster_m"] > 2, 32, 8) == 0)
+        ),
     ),
     Rule(
         "cluster",

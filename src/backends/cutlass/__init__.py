@@ -1,7 +1,7 @@
 """CUTLASS 3 kernels for SM90: the three TMA warp-specialised mainloops."""
 
 from ..base import Backend
-from ..nvcc import load_kernel
+from ..nvcc import NVCC, load_kernel
 from . import config, resources, source, space, validity
 
 CUTLASS = Backend(
@@ -20,4 +20,5 @@ CUTLASS = Backend(
     fits=validity.fits,
     hardware=resources.hardware,
     emit=source.emit,
+    tools=(NVCC.version, source.header_version),
 )

@@ -47,6 +47,10 @@ def _version(include: Path) -> str:
     return "CUTLASS " + ".".join(re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header))
 
 
+def header_version() -> str:
+    return _version(include_dir())
+
+
 def _flags(config: CutlassConfig) -> tuple[str, ...]:
     extended = () if config.tile_n in _STANDARD_WIDTHS else ("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED",)
     # CUTLASS 4.2's Stream-K scheduler cannot say which tile is the last, and does not compile with this.

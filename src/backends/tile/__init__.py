@@ -19,5 +19,6 @@ TILE = Backend(
     fits=validity.fits,
     hardware=resources.hardware,
     emit=source.emit,
+    tools=(source.COMPILER.version,),
     source_suffix=".py",
 )

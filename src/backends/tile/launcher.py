@@ -17,13 +17,19 @@ _pointer, _int32 = struct.Struct("Q").pack, struct.Struct("i").pack
 def plan(config: TileConfig, family: Family, call: Call) -> Launch | None:
     m, n, k = call.m, call.n, call.k
     parameters = []
-    for at, rows, columns, pitch in (call.a, m, k, call.lda), (call.b, n, k, call.ldb), (call.d, m, n, call.ldd):
+    for at, rows, columns, pitch in (
+        (call.a, m, k, call.lda),
+        (call.b, n, k, call.ldb),
+        (call.d, m, n, call.ldd),
+    ):
         if at % 16 or (columns | pitch) % 8 or rows * pitch >= 2**31 or not is_plain_product(call, family):
             return None
         parameters += [_pointer(at), *map(_int32, (rows, columns, pitch, 1))]
     down, right = tile_sides(config)
     # The grid counts tiles. The driver takes the threads, the cluster and shared memory from the cubin.
-    return Launch((-(-m // down) * -(-n // right), 1, 1), 1, [*parameters, _int32(band_rows(k))], dependent=True)
+    return Launch(
+        (-(-m // down) * -(-n // right), 1, 1), 1, [*parameters, _int32(band_rows(k))], dependent=True
+    )
 
 
 @cache

@@ -28,7 +28,11 @@ def _stage_bytes(c: Columns) -> Array:
 
 def stages(c: Columns) -> Array:
     """As many as fit in the block's share of an SM, beside a buffer for the output."""
-    room = SMEM_PER_SM // c["occupancy"] - SMEM_RESERVED_PER_BLOCK - 2 * block_rows(c) * np.minimum(c["tile_n"], 64)
+    room = (
+        SMEM_PER_SM // c["occupancy"]
+        - SMEM_RESERVED_PER_BLOCK
+        - 2 * block_rows(c) * np.minimum(c["tile_n"], 64)
+    )
     return np.minimum(room // _stage_bytes(c), _MAX_STAGES)
 
 

@@ -12,7 +12,7 @@ from .config import FORM, TileConfig
 from .resources import worker_warps
 
 _HERE = Path(__file__).parent
-_COMPILER = script_compiler("tile", "cuda-tile", "nvidia-cuda-tileiras")
+COMPILER = script_compiler("tile", "cuda-tile", "nvidia-cuda-tileiras")
 _ELEMENTS = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -33,7 +33,7 @@ def _facts(config: TileConfig) -> dict[str, Any]:
 def translation_unit(configs: Sequence[TileConfig], family: Family) -> Source:
     (config,) = configs
     text = template(_HERE / "ahead.py.jinja").render(_facts(config), element=_ELEMENTS[family.dtype])
-    return Source(_COMPILER, text, (f"{config.name}_{family.name}",))
+    return Source(COMPILER, text, (f"{config.name}_{family.name}",))
 
 
 def emit(config: TileConfig, problem: Problem, _file_name: str) -> str:

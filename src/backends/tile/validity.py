@@ -16,14 +16,23 @@ RULES = (
     Rule(
         "tile",
         "tiles are powers of two: tile_m from 64 to 256, tile_n from 16 to 256, and tile_k 64 or 128",
-        lambda c, _: np.isin(c["tile_m"], TILE_M) & np.isin(c["tile_n"], TILE_N) & np.isin(c["tile_k"], TILE_K),
+        lambda c, _: (
+            np.isin(c["tile_m"], TILE_M) & np.isin(c["tile_n"], TILE_N) & np.isin(c["tile_k"], TILE_K)
+        ),
     ),
     Rule(
         "cluster",
         "1 or 2 blocks divide tile_m, the longer side, and wgmma needs 64 rows in each",
-        lambda c, _: (c["cluster_m"] == 1) | ((c["cluster_m"] == 2) & (block_rows(c) >= 64) & (c["tile_m"] >= c["tile_n"])),
+        lambda c, _: (
+            (c["cluster_m"] == 1)
+            | ((c["cluster_m"] == 2) & (block_rows(c) >= 64) & (c["tile_m"] >= c["tile_n"]))
+        ),
     ),
-    Rule("occupancy", "an SM has registers for 1 block, or for 2 with a tile_n up to 128", lambda c, _: (c["occupancy"] == 1) | ((c["occupancy"] == 2) & (c["tile_n"] <= 128))),
+    Rule(
+        "occupancy",
+        "an SM has registers for 1 block, or for 2 with a tile_n up to 128",
+        lambda c, _: (c["occupancy"] == 1) | ((c["occupancy"] == 2) & (c["tile_n"] <= 128)),
+    ),
     Rule("registers", "more than 128 accumulators a thread spill", lambda c, _: accumulators(c) <= 128),
     Rule("shared_memory", "a block's share of an SM must hold two stages", lambda c, _: stages(c) >= 2),
 )

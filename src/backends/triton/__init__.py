@@ -19,6 +19,7 @@ TRITON = Backend(
     fits=validity.fits,
     hardware=resources.hardware,
     emit=source.emit,
+    tools=(source.COMPILER.version,),
     source_suffix=".py",
     picked_layouts=("TN", "TT", "NN", "NT"),
 )

@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def tile_at(index: tl.int32, m: tl.int32, n: tl.int32, band_rows: tl.int32, TILE_M: tl.constexpr, TILE_N: tl.constexpr) -> tuple:
+def tile_at(
+    index: tl.int32, m: tl.int32, n: tl.int32, band_rows: tl.int32, TILE_M: tl.constexpr, TILE_N: tl.constexpr
+) -> tuple:
     """A tile's first row and column. Tiles are taken in bands, so that blocks share operands in L2."""
     down, right = (m - 1) // TILE_M + 1, (n - 1) // TILE_N + 1
     across, along = tl.where(m <= n, down, right), tl.where(m <= n, right, down)
@@ -17,7 +19,9 @@ def tile_at(index: tl.int32, m: tl.int32, n: tl.int32, band_rows: tl.int32, TILE
 
 
 @triton.jit
-def finish(sums: tl.tensor, bias: tl.tensor, columns: tl.tensor, n: tl.int32, EPILOGUE: tl.constexpr) -> tl.tensor:
+def finish(
+    sums: tl.tensor, bias: tl.tensor, columns: tl.tensor, n: tl.int32, EPILOGUE: tl.constexpr
+) -> tl.tensor:
     if EPILOGUE != "none":
         sums += tl.load(bias + columns, columns < n, 0.0).to(tl.float32)[None, :]
     if EPILOGUE == "bias_relu":

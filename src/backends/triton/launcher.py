@@ -24,7 +24,10 @@ def plan(c: TritonConfig, family: Family, maps: Any, call: Call) -> Launch | Non
         (call.d, call.ldd, (n, m)),
     )
     promises = c.aligned_inputs, c.aligned_inputs, c.aligned_output
-    broken = any(p and (at % 16 or (pitch | size[0]) % 8) for p, (at, pitch, size) in zip(promises, operands, strict=True))
+    broken = any(
+        p and (at % 16 or (pitch | size[0]) % 8)
+        for p, (at, pitch, size) in zip(promises, operands, strict=True)
+    )
     blocks = -(-m // c.tile_m) * -(-n // c.tile_n)
     if broken or not is_plain_product(call, family) or blocks >= 2**30:
         return None
@@ -45,4 +48,6 @@ def plan(c: TritonConfig, family: Family, maps: Any, call: Call) -> Launch | Non
 @cache
 def load(cubin: Path, _symbol: str, config: TritonConfig, family: Family) -> Kernel:
     facts = launch_facts(cubin)
-    return cubin_kernel(cubin, config.schedule, facts["smem_bytes"], partial(plan, config, family, facts["maps"]))
+    return cubin_kernel(
+        cubin, config.schedule, facts["smem_bytes"], partial(plan, config, family, facts["maps"])
+    )

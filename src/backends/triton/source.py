@@ -12,7 +12,7 @@ from ..templates import ORDER_NAMES, template
 from .config import TritonConfig
 
 _HERE = Path(__file__).parent
-_COMPILER = script_compiler("triton", "triton")
+COMPILER = script_compiler("triton", "triton")
 
 
 def _facts(c: TritonConfig, family: Family) -> dict[str, Any]:
@@ -43,10 +43,14 @@ def translation_unit(configs: Sequence[TritonConfig], family: Family) -> Source:
         aligned=list("ab" * config.aligned_inputs + "d" * config.aligned_output) if masked else [],
         smem_limit=MAX_SMEM_PER_BLOCK,
     )
-    return Source(_COMPILER, text, (f"{config.name}_{family.name}",))
+    return Source(COMPILER, text, (f"{config.name}_{family.name}",))
 
 
 def emit(config: TritonConfig, problem: Problem, _file_name: str) -> str:
     return template(_HERE / "standalone.py.jinja").render(
-        _facts(config, problem.family), problem=problem, order=ORDER_NAMES, band_bytes=BAND_BYTES, band_rows=BAND_ROWS
+        _facts(config, problem.family),
+        problem=problem,
+        order=ORDER_NAMES,
+        band_bytes=BAND_BYTES,
+        band_rows=BAND_ROWS,
     )

@@ -37,5 +37,9 @@ def promising(c: Columns, _: Family) -> Array:
     def among(ladder: tuple[tuple[int, ...], ...]) -> Array:
         return (shapes[:, None] == np.array(ladder)).all(axis=2).any(axis=1)
 
-    masked = np.where(c["aligned_inputs"], among(_PIPELINED), among(_UNPIPELINED) & (c["aligned_output"] == 0))
-    return np.where(c["schedule"] == MASKED, masked, among(_PERSISTENT)) & ((c["warps"] == 8) == (c["tile_m"] >= 128))
+    masked = np.where(
+        c["aligned_inputs"], among(_PIPELINED), among(_UNPIPELINED) & (c["aligned_output"] == 0)
+    )
+    return np.where(c["schedule"] == MASKED, masked, among(_PERSISTENT)) & (
+        (c["warps"] == 8) == (c["tile_m"] >= 128)
+    )

@@ -19,7 +19,9 @@ RULES = (
     Rule(
         "tile",
         "Triton's blocks are powers of two: tile_m and tile_n from 16 to 256, and tile_k from 32 to 256",
-        lambda c, _: np.isin(c["tile_m"], TILE_M) & np.isin(c["tile_n"], TILE_N) & np.isin(c["tile_k"], TILE_K),
+        lambda c, _: (
+            np.isin(c["tile_m"], TILE_M) & np.isin(c["tile_n"], TILE_N) & np.isin(c["tile_k"], TILE_K)
+        ),
     ),
     Rule(
         "warps",
@@ -34,12 +36,16 @@ RULES = (
     Rule(
         "persistent",
         "the persistent kernel uses TMA and wgmma, so it needs aligned inputs and output, and 64 rows",
-        lambda c, _: (c["schedule"] == MASKED) | (c["aligned_inputs"] * c["aligned_output"] * c["tile_m"] >= 64),
+        lambda c, _: (
+            (c["schedule"] == MASKED) | (c["aligned_inputs"] * c["aligned_output"] * c["tile_m"] >= 64)
+        ),
     ),
     Rule(
         "registers",
         "more than 128 accumulators a thread spill, as do more than 64 unaligned loads for a stage",
-        lambda c, _: (accumulators(c) <= 128) & ((c["aligned_inputs"] != 0) | (stage_bytes(c) <= 64 * 64 * c["warps"])),
+        lambda c, _: (
+            (accumulators(c) <= 128) & ((c["aligned_inputs"] != 0) | (stage_bytes(c) <= 64 * 64 * c["warps"]))
+        ),
     ),
     Rule(
         "shared_memory",

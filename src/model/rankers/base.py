@@ -71,7 +71,7 @@ class Recipe:
     loss: str = "mse"
     feature_set: str = "full"
     seed: int = 0
-    hidden: tuple[int, ...] = (128, 96, 64)
+    hidden: tuple[int, ...] = (96, 64, 64, 64)
     epochs: int = 70
     members: int = 4
     max_depth: int = 8

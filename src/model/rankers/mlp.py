@@ -12,10 +12,11 @@ from .base import Examples, Ranker, Recipe
 from .network import Layer, Network, standardiser
 
 _LIST_LENGTH = 24
-_LISTS_PER_STEP = 32
+_LISTS_PER_STEP = 64
 _LEARNING_RATE = 1e-2
 _FINE_TUNING_RATE = 1e-3
 _WEIGHT_DECAY = 0.04
+_MUON_RATE, _MUON_DECAY = 2, 0.06  # the first is a multiple of Adam's rate
 _NOISE = 0.02  # differences of log time that matter; the losses are linear above this
 # The picks depend only on differences within a problem. This much of the level keeps the outputs times.
 _LEVEL_WEIGHT = 0.3
@@ -60,6 +61,20 @@ def _loss(torch: Any, kind: str, predicted: Any, log_us: Any, weight: Any) -> An
     return 4 * _NOISE * (pair_weight * pairs).mean() + _LEVEL_WEIGHT * huber(error)
 
 
+def _muon_step(matrix: Any, momentum: Any, rate: float) -> None:
+    """Moves along the gradient with its singular values levelled, by Newton-Schulz iteration (Muon).
+
+    torch's own Muon iterates in bf16, which most CPUs emulate slowly.
+    """
+    direction = matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.05), 0.95)
+    tall = direction.shape[0] > direction.shape[1]
+    x = (direction.T if tall else direction) / (direction.norm() + 1e-12)
+    for _ in range(5):
+        gram = x @ x.T
+        x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    matrix.data.mul_(1 - rate * _MUON_DECAY).add_(x.T if tall else x, alpha=-rate)
+
+
 def _fit_member(
     examples: Examples, inputs: Array, recipe: Recipe, seed: int, start: list[Layer]
 ) -> list[Layer]:
@@ -81,7 +96,10 @@ def _fit_member(
             examples.weight / examples.weight.mean(),
         )
     )
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
+    matrices = [linear.weight for linear in linears[:-1]]
+    others = [values for values in network.parameters() if all(values is not matrix for matrix in matrices)]
+    optimiser = torch.optim.AdamW(others, weight_decay=_WEIGHT_DECAY, fused=True)
+    momenta = [torch.zeros_like(matrix) for matrix in matrices]
     steps = recipe.epochs * len(list(_lists(examples, random)))
     peak_rate, step = _FINE_TUNING_RATE if start else _LEARNING_RATE, 0
     for _ in range(recipe.epochs):
@@ -89,9 +107,11 @@ def _fit_member(
             step += 1
             optimiser.param_groups[0]["lr"] = peak_rate * min(step / (0.03 * steps), 1.001 - step / steps)
             predicted = (network(x[rows]) + estimate[rows][..., None]).mT
-            optimiser.zero_grad()
+            network.zero_grad()
             _loss(torch, recipe.loss, predicted, log_us[rows].mT, weights[rows][:, None]).backward()
             optimiser.step()
+            for matrix, momentum in zip(matrices, momenta, strict=True):
+                _muon_step(matrix, momentum, _MUON_RATE * optimiser.param_groups[0]["lr"])
     return [(linear.weight.detach().numpy(), linear.bias.detach().numpy()[:, None]) for linear in linears]
 
 

@@ -1,0 +1,85 @@
+"""Submits a plan's shards to Slurm: an array of compile jobs, and an array of timing jobs that follow them."""
+
+import os
+import signal
+import subprocess
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..backends.cache import BuildCache
+from ..gemm.errors import GemmpickError, import_extra
+from .phases import Run, run_phases
+from .registry import Registry
+from .shards import Shard, checkpoint_folder
+
+
+@dataclass(frozen=True)
+class Cluster:
+    cpu_partition: str | None
+    gpu_partition: str | None
+    minutes: int
+    sbatch_options: dict[str, str]
+
+
+class _Stopped(BaseException):
+    pass
+
+
+def _stop(number: int, _frame: object) -> None:
+    for stopping in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(stopping, signal.SIG_IGN)  # a second one must not cut the checkpoint short
+    raise _Stopped(number)
+
+
+def run_shard(run: Run, cache: str) -> None:
+    """Slurm sends SIGTERM when it pre-empts a job, and SIGUSR2 shortly before its time runs out."""
+    os.environ["GEMMPICK_CACHE"] = cache
+    for stopping in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(stopping, _stop)
+    try:
+        run_phases(run)
+    except _Stopped as stopped:
+        print("stopped, with a checkpoint saved", flush=True)
+        # After SIGTERM, Slurm itself decides between requeueing and cancelling.
+        if stopped.args[0] == signal.SIGUSR2:
+            subprocess.run(
+                ["scontrol", "requeue", "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)],
+                check=True,
+            )
+        raise SystemExit(1) from None
+
+
+def submit(run: Run, shards: int, cluster: Cluster) -> dict[str, str]:
+    """The array's job id for each phase."""
+    submitit = import_extra("submitit", "slurm")
+    with Registry(run.db) as registry:
+        registry.require_plans(run.tags)
+    run = replace(run, db=run.db.absolute(), replay=run.replay and run.replay.absolute())
+    resources: dict[str, dict[str, Any]] = {
+        "compile": {"partition": cluster.cpu_partition, "cpus_per_task": run.settings.compile_jobs},
+        "eval": {"partition": cluster.gpu_partition, "cpus_per_task": 2, "gres": f"gpu:{run.num_gpus or 1}"},
+    }
+    arrays: dict[str, str] = {}
+    for phase in (name for name in resources if name in run.phases):
+        # Each timing job waits only for the compile job of its own shard.
+        after = (
+            {"dependency": f"aftercorr:{arrays['compile']}", "kill-on-invalid-dep": "yes"} if arrays else {}
+        )
+        runs = [
+            replace(run, phases=frozenset([phase]), shard=Shard(index, shards)) for index in range(shards)
+        ]
+        try:
+            executor = submitit.SlurmExecutor(checkpoint_folder(run.db) / "logs")
+            executor.update_parameters(
+                job_name=f"gemmpick-{phase}",
+                time=cluster.minutes,
+                signal_delay_s=min(90, 15 * cluster.minutes),
+                additional_parameters={"requeue": True, **after, **cluster.sbatch_options},
+                **resources[phase],
+            )
+            jobs = executor.map_array(run_shard, runs, [str(BuildCache().root)] * shards)
+        except RuntimeError as error:
+            earlier = "".join(f" (the {name} array {job} was submitted)" for name, job in arrays.items())
+            raise GemmpickError(f"Slurm did not take the {phase} jobs{earlier}: {error}") from error
+        arrays[phase] = jobs[0].job_id.partition("_")[0]
+    return arrays

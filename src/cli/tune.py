@@ -1,0 +1,28 @@
+"""tune."""
+
+from ..autotuner import scheduler
+from ..autotuner.console import DEFAULT_REGISTRY, RegistryOption, print_table, print_tally, progress_bars
+from ..gemm.request import Request, require_measurable
+from ..model.selector import Selector
+
+
+def tune(
+    selector: Selector,
+    request: Request,
+    db: RegistryOption = DEFAULT_REGISTRY,
+    compile_jobs: scheduler.CompileJobs = scheduler.DEFAULT_JOBS,
+    replay: scheduler.Replay = None,
+) -> None:
+    """Build, check and time the model's best picks on this GPU. `--db` then gives the fastest."""
+    from ..autotuner import queries
+    from ..autotuner.registry import Registry
+    from ..autotuner.runners import make_runners
+    from ..backends.cache import BuildCache
+    from ..workflows import tune
+
+    require_measurable(request.problem)
+    (runner,) = make_runners(BuildCache(), 1, replay)
+    with Registry(db, create=True) as registry, progress_bars() as advance:
+        tally, rows = tune.tune(selector, request, registry, runner, compile_jobs, advance)
+    print_tally(tally)
+    print_table(queries.best(rows, request.options.top_k), "no kernel ran: see `gemmpick db failures`")
