@@ -18,8 +18,9 @@ def pytest_collection_modifyitems(items):
         find_devices()
     except GemmpickError as error:
         missing["gpu"] = str(error)
-    if not shutil.which("nvcc"):
-        missing["nvcc"] = "nvcc is not on PATH"
+    for marker, program in {"nvcc": "nvcc", "chromium": "chromedriver", "slurm": "slurmctld"}.items():
+        if not shutil.which(program):
+            missing[marker] = f"{program} is not on PATH"
     for item in items:
         for marker, reason in missing.items():
             if item.get_closest_marker(marker):

@@ -3,10 +3,14 @@
 import ctypes
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import httpx
 
 from gemmpick.autotuner.records import CURRENT, HEARTBEAT, OK, WRONG, Device, Outcome
 from gemmpick.backends import emit_source
@@ -81,3 +85,33 @@ class ScriptedRunner:
                 case _:
                     outcomes.append(Outcome(OK, 10.0 + stages, 12.0 + stages, 20))
         return outcomes
+
+
+@contextmanager
+def service(*options, log, **environment):
+    """`gemmpick serve` in a process of its own, on loopback. Yields the process and a client."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "gemmpick.cli", "serve", "--port", str(port), *map(str, options)]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | environment) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+    ):
+        try:
+            wait_until(lambda: process.poll() is not None or _answers(client))
+            yield process, client
+        finally:
+            process.terminate()
+
+
+def _answers(client):
+    with suppress(httpx.TransportError):
+        return client.get("/healthz").is_success
+
+
+def wait_until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)

@@ -45,7 +45,7 @@ class Database:
 
     @contextmanager
     def writing(self, attached: Path | None = None) -> Iterator[Connection]:
-        """One transaction: after a kill, it has happened entirely or not at all. `attached` is read as `other`."""
+        """One transaction: after a kill, all of it has happened or none. `attached` is read as `other`."""
         with self.reading() as connection:
             if attached:
                 connection.exec_driver_sql("ATTACH ? AS other", (str(attached.absolute()),))

@@ -74,7 +74,7 @@ def read_timings(path: Path) -> pd.DataFrame:
 def read_measurements(
     sources: Sequence[Path], tags: Sequence[str] = (), sizes: Sizes | None = None
 ) -> pd.DataFrame:
-    """Rows from registries, Parquet files and folders of them. Of rows with one key and toolchain, the first is kept."""
+    """Rows from registries, Parquet files and folders of them. Of repeats, the first is kept."""
     filters = [("tag", "in", list(tags))] if tags else []
     table = _read(
         sources, "measurements", sizes, filters, lambda registry: registry.measurements(tags, sizes)

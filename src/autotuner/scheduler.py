@@ -93,9 +93,7 @@ def schedule(
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # ends the compilers, and saves a checkpoint
         run_phases(run)
     if on_slurm or shard:
-        print(
-            f"when the shards have ended, `gemmpick db merge --db {shlex.quote(str(db))}` collects their results"
-        )
+        print(f"`gemmpick db merge --db {shlex.quote(str(db))}` collects the shards' results")
 
 
 def _sbatch_option(text: str) -> tuple[str, str]:

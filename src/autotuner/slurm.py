@@ -1,4 +1,4 @@
-"""Submits a plan's shards to Slurm: an array of compile jobs, and an array of timing jobs that follow them."""
+"""Submits a plan's shards to Slurm: an array of compile jobs, and one of timing jobs that follow them."""
 
 import os
 import signal

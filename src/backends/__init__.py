@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..gemm.errors import InputError
 from ..gemm.problem import Problem
 from ..gemm.request import BACKEND_NAMES
 from ..gemm.values import choice

@@ -71,7 +71,7 @@ class Compiler:
 
 @dataclass(frozen=True)
 class Source:
-    """One translation unit. `symbols` name the kernels in it. In C++, each one's device function is SYMBOL_entry."""
+    """One translation unit. `symbols` name its kernels. In C++, the device function is SYMBOL_entry."""
 
     compiler: Compiler
     text: str

@@ -9,13 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ..api import load_selector
+from ..backends import BACKENDS
 from ..gemm.errors import InputError
 from ..gemm.request import Request
 from ..model.explain import Account, explain_pick
 from ..model.selector import Selector
 from ..workflows.emit import write_source
-from .request import MeasuredOption, ModelOption
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print what the service would answer.")]
 
@@ -104,22 +103,9 @@ def explain(selector: Selector, request: Request, as_json: AsJson = False) -> No
 def emit(
     selector: Selector, request: Request, out: Annotated[Path, typer.Option(help="The file to write.")]
 ) -> None:
-    """Write the pick as one source file, with a C entry point and its nvcc command."""
+    """Write the pick as one source file, with its entry point: CUDA C++, or Python for triton and tile."""
     selection = selector.select(request)
     write_source(selection, out)
     print(f"wrote {selection.best.name} to {out}")
-    _warn(selection.warnings)
-
-
-def serve(
-    host: str = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
-    model: ModelOption = None,
-    db: MeasuredOption = None,
-) -> None:
-    """Serve picks over HTTP. The API's docs are at /docs."""
-    import uvicorn
-
-    from ..serve.app import create_app
-
-    uvicorn.run(create_app(load_selector(model, db)), host=host, port=port)
+    suffix = BACKENDS[selection.best.config.backend].source_suffix
+    _warn([*selection.warnings, *[f"this source belongs in a {suffix} file"] * (out.suffix != suffix)])

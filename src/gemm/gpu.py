@@ -27,6 +27,10 @@ class Gpu:
     def __post_init__(self) -> None:
         object.__setattr__(self, "sm_count", sum(self.gpc_sms))
 
+    @property
+    def peak_flops_per_us(self) -> float:
+        return float(self.sm_count * self.flops_per_sm_cycle * self.clock_mhz)
+
     def cluster_sms(self, blocks: int) -> int:
         """The SMs that clusters of this size fill at one block each (cudaOccupancyMaxActiveClusters)."""
         return max(sum(sms - sms % blocks for sms in self.gpc_sms), blocks)

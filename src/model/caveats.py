@@ -25,7 +25,8 @@ class Caveats:
                 f"{name} from {size} to {size + -size % step}" for name, size, step in off_grid.values()
             )
             warnings.append(
-                f"rows that are not a multiple of 16 bytes rule out TMA: padding {' and '.join(padding)} would be faster"
+                "rows that are not a multiple of 16 bytes rule out TMA: "
+                f"padding {' and '.join(padding)} would be faster"
             )
         if gpu.name != model.gpu:
             warnings.append(

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from math import exp
 
 from ..backends.base import Config
+from ..gemm.dtype import ELEMENT_BYTES
 from ..gemm.problem import Problem
-from ..gemm.request import MAX_TOP_K, Request
+from ..gemm.request import Request
 from .answers import Pick
 from .candidates import Candidates
 from .estimates import BOUNDS, Estimator
@@ -15,6 +16,7 @@ from .selector import Selector
 # The estimate's rates for the SM's load path and for L2 are typical ones, which good kernels beat. A limit
 # must be one that they do not: these are the ratios that one training timing in a thousand exceeds.
 _PEAK_OVER_TYPICAL = (1.0, 1.5, 2.15, 1.0, 1.0)
+_CONSIDERED = 40  # more than one kernel has launches
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +27,9 @@ class Account:
     config: Config
     predicted_us: float
     predicted_spaced_us: float
+    tile: tuple[int, ...]  # along the problem's M and N
+    tiles: tuple[int, ...]
+    k_parts: float
     blocks: int
     usable_sms: int
     waves: int
@@ -41,18 +46,27 @@ class Account:
 
 
 @dataclass(frozen=True, slots=True)
+class Roofline:
+    flops: float
+    least_bytes: float  # each operand read once, and the output written once
+    peak_flops_per_us: float
+    dram_bytes_per_us: float
+
+
+@dataclass(frozen=True, slots=True)
 class Explanation:
     problem: Problem
     pick: Account
     runner_up: Account | None  # the best other kernel, and not another launch of the same one
     reasons: tuple[str, ...]
+    roofline: Roofline
     predicted_cublas_us: float | None
     warnings: tuple[str, ...]
     model: str
 
 
 def explain_pick(selector: Selector, request: Request) -> Explanation:
-    selection = selector.select(replace(request, options=replace(request.options, top_k=MAX_TOP_K)))
+    selection = selector.select(replace(request, options=replace(request.options, top_k=_CONSIDERED)))
     other = next((p for p in selection.alternatives if p.config.kernel != selection.best.config.kernel), None)
     pick = _account(selector, request, selection.best)
     runner_up = _account(selector, request, other) if other else None
@@ -62,10 +76,17 @@ def explain_pick(selector: Selector, request: Request) -> Explanation:
         pick,
         runner_up,
         reasons,
+        _roofline(request),
         selection.predicted_cublas_us,
         selection.warnings,
         selection.model,
     )
+
+
+def _roofline(request: Request) -> Roofline:
+    p, gpu = request.problem, request.gpu
+    least_bytes = (p.m + p.n) * p.k * ELEMENT_BYTES[p.dtype] + p.m * p.n * ELEMENT_BYTES[p.out_dtype]
+    return Roofline(2.0 * p.m * p.n * p.k, float(least_bytes), gpu.peak_flops_per_us, gpu.dram_bytes_per_us)
 
 
 def _account(selector: Selector, request: Request, pick: Pick) -> Account:
@@ -82,6 +103,9 @@ def _account(selector: Selector, request: Request, pick: Pick) -> Account:
         config=pick.config,
         predicted_us=pick.predicted_us,
         predicted_spaced_us=round(exp(selector.log_us([pick.config], problem, request.gpu)[SPACED, 0]), 3),
+        tile=tuple(estimator.tile[:, 0].tolist()),
+        tiles=tuple(map(round, at.tiles[:, 0].tolist())),
+        k_parts=round(at.k_parts.item(), 2),
         blocks=round(at.blocks.item()),
         usable_sms=round(estimator.sms.item()),
         waves=-int(-at.waves.item() // 1),

@@ -115,9 +115,9 @@ class Extractor:
         e, gpu = self.estimator, self.estimator.gpu
         k_bytes, n_bytes = k * e.in_bytes, n * e.out_bytes
         flops, footprint = 2.0 * m * n * k, (1.0 * m + n) * k_bytes + 1.0 * m * n_bytes
-        peak_flops_per_us = gpu.sm_count * gpu.flops_per_sm_cycle * gpu.clock_mhz
         floor_us = (
-            LAUNCH_US + ((flops / peak_flops_per_us) ** 4 + (footprint / gpu.dram_bytes_per_us) ** 4) ** 0.25
+            LAUNCH_US
+            + ((flops / gpu.peak_flops_per_us) ** 4 + (footprint / gpu.dram_bytes_per_us) ** 4) ** 0.25
         )
         # L2 moves 32-byte sectors of 128-byte lines, so rows that straddle them cost more. Rows that are a
         # large power of two apart crowd the same slices.

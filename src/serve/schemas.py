@@ -36,27 +36,28 @@ def _flag(description: str) -> Schema:
 
 REQUEST_PROPERTIES: dict[str, Schema] = {
     "M": _size("Rows of A and D."),
-    "N": _size("Columns of B and D; a multiple of 8."),
-    "K": _size("Columns of A and rows of B; a multiple of 8."),
+    "N": _size("Columns of B and D. Multiples of 8 are fastest."),
+    "K": _size("Columns of A and rows of B. Multiples of 8 are fastest."),
     **{size: _size(f"Another spelling of {size.upper()}.") for size in "mnk"},
     "dtype": _choice(
         ELEMENT_BYTES, "bf16 and fp16 work so far. Spellings such as torch.bfloat16 are understood."
     ),
-    "layout": _choice(LAYOUTS, f"A then B; T is row-major. TN is torch's linear. {_LATER}"),
+    "layout": _choice(
+        LAYOUTS, "A then B; T is row-major. TN is torch's linear. Only triton takes the others."
+    ),
     "out_dtype": {
         "type": "string",
         "enum": list(ELEMENT_BYTES),
         "description": f"The input's by default. {_LATER}",
     },
     "batch": _size(_LATER, default=1),
-    **{
-        name: _size(f"Leading dimension in elements, packed by default. {_LATER}")
-        for name in ("lda", "ldb", "ldd")
-    },
-    "epilogue": _choice(EPILOGUES, _LATER),
+    **{name: _size("Leading dimension in elements, packed by default.") for name in ("lda", "ldb", "ldd")},
+    "epilogue": _choice(
+        EPILOGUES, "cuda and triton take a bias, with or without an activation. None takes residual yet."
+    ),
     "scaling": {"type": "string", "enum": list(SCALINGS), "description": "fp8 only."},
     "fast_accum": _flag("fp8 only."),
-    "constant_b": _flag("A promise that no kernel in flight writes B. CUTLASS kernels make no use of it."),
+    "constant_b": _flag("A promise that no kernel in flight writes B. cuda kernels may then load it early."),
     "gpu": _choice(GPUS, "A GPU that was not measured gets a warning."),
     "sm_count": _size(f"All of the GPU's SMs by default. {_LATER}"),
     "batch_invariant": _flag(_LATER),
@@ -97,7 +98,7 @@ def _array(items: Schema, **more: Any) -> Schema:
 
 
 _FAULT = _object(loc=_array({"type": ["string", "integer"]}), msg=_TEXT, type=_TEXT)
-SOURCE = _object(name=_TEXT, source=_TEXT, warnings=_array(_TEXT))
+SOURCE = _object(name=_TEXT, file=_TEXT, source=_TEXT, warnings=_array(_TEXT))
 
 
 def _body(schema: Schema, example: Schema) -> Schema:
