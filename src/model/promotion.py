@@ -44,7 +44,7 @@ def _probes(problems: Sequence[Problem], m_range: int, random: np.random.Generat
     """What to ask the model about: the training problems' own (N, K) pairs, with M drawn from the range."""
     low, high = _M_RANGES[m_range]
     probes = []
-    for index in np.resize(random.permutation(len(problems)), min(_PROBES, 2 * len(problems))):
+    for index in np.resize(random.permutation(len(problems)), min(_PROBES, 2 * len(problems))).tolist():
         m = high if random.random() < 0.15 else int(random.integers(low + 1, high + 1))
         probes.append(replace(problems[index], m=m))
     return probes

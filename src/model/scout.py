@@ -17,8 +17,8 @@ from .estimates import usable_sms
 
 _TERMS = 4  # a constant, and the logs of the three counts
 _PENALTY = 1e-2
-# Past these, a polynomial would run away. The counts go on.
-_LARGEST_M, _SMALLEST_SIDE, _LARGEST_SIDE = 2**14, 2**5, 2**16
+# Past these a polynomial would run away, so a larger problem counts as so many copies of one this large.
+_LARGEST_M, _SMALLEST_SIDE, _LARGEST_SIDE = 2**13, 2**5, 2**15
 
 
 def _basis(problem: Problem) -> list[float]:
@@ -47,6 +47,9 @@ class Counts:
         clusters, waves, _ = counts
         clusters *= waves
         np.ceil(clusters / self._at_once, out=waves)
+        if problem.m > _LARGEST_M or max(problem.n, problem.k) > _LARGEST_SIDE:
+            counts[:2] /= max(problem.m / _LARGEST_M, 1) * max(problem.n / _LARGEST_SIDE, 1)
+            counts[2] /= max(problem.k / _LARGEST_SIDE, 1)
         return np.log(counts, out=counts)
 
 

@@ -28,7 +28,7 @@ CUDA = [
     cuda(64, 8, 128, 5, swap_ab=True, split_k=3),
     cuda(64, 40, 64, 4),
     cuda(128, 136, 64, 4, cluster_m=2, split_k=2),
-    cuda(64, 96, 64, 6, cluster_m=4, cluster_n=2, **STAGED),
+    cuda(64, 104, 64, 6, cluster_m=4, cluster_n=2, **STAGED),
     cuda(192, 80, 64, 4, cluster_n=4, swap_ab=True, **STAGED),
     cuda(64, 176, 64, 5, cluster_m=2, schedule="pingpong", swap_ab=True, **STAGED),
     cuda(256, 208, 64, 3, cluster_n=2, schedule="cooperative", **STAGED),

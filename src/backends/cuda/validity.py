@@ -38,12 +38,8 @@ RULES = (
     ),
     Rule(
         "multicast",
-        "1, 2 or 4 blocks share a tile, and 4 need a tile_n that is a multiple of 32",
-        lambda c, _: (
-            np.isin(c["cluster_m"], CLUSTER_SIDES)
-            & np.isin(c["cluster_n"], CLUSTER_SIDES)
-            & (c["tile_n"] % np.where(c["cluster_m"] > 2, 32, 8) == 0)
-        ),
+        "a tile is shared by 1, 2 or 4 blocks along each side, which each load an equal slice of it",
+        lambda c, _: np.isin(c["cluster_m"], CLUSTER_SIDES) & np.isin(c["cluster_n"], CLUSTER_SIDES),
     ),
     Rule(
         "cluster",
