@@ -13,7 +13,7 @@ from ..gemm.errors import GemmpickError
 from .launch import LAUNCH_FAILED, UNSUPPORTED, WORKSPACE_TOO_SMALL, Call, Kernel
 
 # Values of the driver's enums, from cuda.h.
-_SM_COUNT, _MAX_DYNAMIC_SMEM = 16, 8
+_SM_COUNT, _MAX_DYNAMIC_SMEM, _LARGE_CLUSTERS = 16, 8, 14
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _UINT16, _L2_PROMOTION_128B, _L2_PROMOTION_256B = 1, 2, 3
@@ -95,6 +95,7 @@ def cubin_kernel(
         _check(driver.cuModuleGetFunction(byref(handle := c_void_p()), module, entry.encode()))
         if smem_bytes:
             _check(driver.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SMEM, smem_bytes))
+            _check(driver.cuFuncSetAttribute(handle, _LARGE_CLUSTERS, 1))
         return handle.value
 
     def bind(pointer: Any, binding: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..backends.base import BANDED, Array, Config
+from ..gemm.errors import GemmpickError
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Family, Problem
 from ..model.candidates import Candidates
@@ -40,6 +41,8 @@ class Pool:
         useful &= (h.split_k <= estimate.k_steps) & (~h.early_b | problem.constant_b)
         if (unfit := self.candidates.unfit(problem)) is not None:
             useful[unfit] = False
+        if not useful.any():
+            raise GemmpickError(f"no kernel of the pool suits {problem}: choose another pool or back end")
         return np.flatnonzero(useful)
 
     def one_launch_each(self, problem: Problem) -> list[Config]:

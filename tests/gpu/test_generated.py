@@ -27,7 +27,7 @@ STAGED = {"epilogue_schedule": "tma"}
 CUDA = [
     cuda(64, 8, 128, 5, swap_ab=True, split_k=3),
     cuda(64, 40, 64, 4),
-    cuda(128, 136, 64, 4, cluster_m=2, split_k=2),
+    cuda(128, 136, 64, 4, cluster_m=2, cluster_n=2, split_k=4),
     cuda(64, 104, 64, 6, cluster_m=4, cluster_n=2, **STAGED),
     cuda(192, 80, 64, 4, cluster_n=4, swap_ab=True, **STAGED),
     cuda(64, 176, 64, 5, cluster_m=2, schedule="pingpong", swap_ab=True, **STAGED),

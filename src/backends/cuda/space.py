@@ -8,7 +8,7 @@ from ..base import Array, Columns, take
 from ..columns import cross, every_depth
 from .config import CHOICES, PINGPONG, PLAIN, TMA
 from .resources import max_stages
-from .validity import CLUSTER_SIDES, MAX_CLUSTER, TILE_K, TILE_M, TILE_N, valid
+from .validity import CLUSTER_SIDES, PORTABLE_CLUSTER, TILE_K, TILE_M, TILE_N, valid
 
 
 def kernels(family: Family) -> Columns:
@@ -17,7 +17,7 @@ def kernels(family: Family) -> Columns:
         "tile_k": TILE_K,
         "cluster_m": CLUSTER_SIDES,
         "cluster_n": CLUSTER_SIDES,
-        "split_k": range(1, MAX_CLUSTER + 1),
+        "split_k": range(1, PORTABLE_CLUSTER + 1),
         **{name: range(len(values)) for name, values in CHOICES.items()},
         "swap_ab": (0, 1),
         "stages": (2,),

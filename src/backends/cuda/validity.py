@@ -13,7 +13,7 @@ TILE_M = (64, 128, 192, 256)
 TILE_N = tuple(range(8, 257, 8))
 TILE_K = (64, 128, 256)
 CLUSTER_SIDES = (1, 2, 4)
-MAX_CLUSTER = 8
+PORTABLE_CLUSTER = 8
 
 
 def cluster_size(c: Columns) -> Array:
@@ -43,8 +43,9 @@ RULES = (
     ),
     Rule(
         "cluster",
-        f"a portable cluster has at most {MAX_CLUSTER} blocks: cluster_m times cluster_n times split_k",
-        lambda c, _: cluster_size(c) <= MAX_CLUSTER,
+        f"a cluster (cluster_m times cluster_n times split_k) has up to {PORTABLE_CLUSTER} blocks, or the "
+        f"{2 * PORTABLE_CLUSTER} that fill a GPC; and K has at most {PORTABLE_CLUSTER} parts",
+        lambda c, _: (cluster_size(c) <= PORTABLE_CLUSTER) | ((cluster_size(c) == 2 * PORTABLE_CLUSTER) & (c["split_k"] <= PORTABLE_CLUSTER)),
     ),
     Rule(
         "stages",
