@@ -1,8 +1,11 @@
 import sqlite3
+from dataclasses import replace
 
 import pandas as pd
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 from helpers import narrow
 from sqlalchemy import create_engine
@@ -125,3 +128,28 @@ def test_a_locked_registry_says_so(registry, monkeypatch):
     with Registry(registry.path) as second, pytest.raises(GemmpickError, match="locked"):
         second.add_plan("late", {PROBLEM: [narrow(2)]})
     holder.close()
+
+
+def test_a_finished_problem_is_pending_again_once_it_gains_an_item(registry):
+    registry.add_plan("plan", {PROBLEM: [narrow(2)]})
+    record(registry, registry.tasks()[0], 5.0)
+    assert sqlite3.connect(registry.path).execute("SELECT gpu FROM finished").fetchall() == [("h100-sxm",)]
+    registry.add_plan("plan", {PROBLEM: [narrow(3)]})
+    assert [task.configs for task in registry.tasks()] == [(narrow(3),)]
+
+
+def test_a_registry_of_the_first_schema_opens_whole(registry, tmp_path):
+    registry.add_plan("plan", {PROBLEM: [narrow(2), narrow(3)]})
+    record(registry, replace(registry.tasks()[0], configs=(narrow(2),)), 5.0)
+    settings = Config()
+    settings.set_main_option("script_location", "gemmpick.autotuner:migrations")
+    with create_engine(f"sqlite:///{tmp_path}/old.db").begin() as connection:
+        settings.attributes["connection"] = connection
+        command.upgrade(settings, "0001")
+        connection.exec_driver_sql("ATTACH ? AS new", (str(registry.path),))
+        for table in ("problems", "configs", "plans", "provenances", "plan_items", "measurements"):
+            columns = ", ".join(metadata.tables[table].c.keys())
+            connection.exec_driver_sql(f"INSERT INTO {table} ({columns}) SELECT {columns} FROM new.{table}")
+    with Registry(tmp_path / "old.db") as old:
+        pd.testing.assert_frame_equal(old.measurements(), registry.measurements())
+        assert old.tasks() == registry.tasks()

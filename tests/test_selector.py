@@ -4,14 +4,18 @@ from dataclasses import asdict
 
 import pytest
 from helpers import COOPERATIVE, NARROW, ScriptedRunner, narrow
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemmpick
-from gemmpick.autotuner.registry import Registry
+from gemmpick.autotuner.records import OK, Outcome
+from gemmpick.autotuner.registry import Registry, Result
 from gemmpick.autotuner.sweep import Settings, run_sweep
+from gemmpick.backends import BACKENDS
 from gemmpick.backends.cache import BuildCache
+from gemmpick.backends.rules import BIAS_EPILOGUES
 from gemmpick.gemm.gpu import GPUS
+from gemmpick.gemm.problem import LAYOUTS
 from gemmpick.model.candidates import Candidates
 from gemmpick.model.store import load_model
 from gemmpick.planning.shapes import training_shapes
@@ -32,7 +36,7 @@ def test_alternatives_are_distinct_and_from_the_catalogue():
     configs = {pick.config for pick in (selection.best, *selection.alternatives)}
     assert len(configs) == 100
     assert configs <= set(load_model().catalogue.configs)
-    assert selection.best == gemmpick.select(300, 2000, 1000).best
+    assert selection.best == gemmpick.select(300, 2000, 1000, backends=["cutlass"]).best
 
 
 def test_fp16_shares_the_model():
@@ -54,17 +58,31 @@ def test_warnings_say_what_was_not_measured():
 SIZE = st.integers(1, 2**11) | st.integers(1, 2**28 - 1)
 
 
-@given(SIZE, SIZE, SIZE, st.sampled_from(list(GPUS)))
-def test_every_pick_is_valid_and_no_faster_than_the_hardware(m, n, k, gpu):
+SIDE = st.integers(1, 2**31 - 1) | SIZE | SIZE.map(lambda size: 8 * size)
+FIELDS = {
+    "gpu": st.sampled_from(list(GPUS)),
+    "dtype": st.sampled_from(["bf16", "fp16"]),
+    "layout": st.sampled_from(LAYOUTS),
+    "epilogue": st.sampled_from(BIAS_EPILOGUES),
+    "constant_b": st.booleans(),
+    "backends": st.lists(st.sampled_from(list(BACKENDS)), min_size=1),
+    "ldd": SIDE,
+}
+
+
+@settings(max_examples=400)
+@given(SIDE, SIDE, SIDE, st.fixed_dictionaries({}, optional=FIELDS))
+def test_every_pick_is_valid_and_no_faster_than_the_hardware(m, n, k, fields):
     try:
-        selection = gemmpick.select(m, 8 * n, 8 * k, gpu=gpu, top_k=3)
+        selection = gemmpick.select(m, n, k, top_k=3, **fields)
     except gemmpick.InputError as error:
-        assert "too large" in error.cause
-        assert m * 8 * n > 2**36 or 8 * max(n, k) > 2**30
+        assert "backends" in fields or error.field == "ldd" or ("too large" in error.cause and m * n > 2**40)
         return
     configs = [pick.config for pick in (selection.best, *selection.alternatives)]
     assert set(Candidates(configs).rejections(selection.problem)) == {""}
-    assert 128 * m * n * k / 1.5e9 < selection.best.predicted_us < float("inf")
+    for config in configs:
+        BACKENDS[config.backend].check_problem(selection.problem)
+    assert 2 * m * n * k / 1.5e9 < selection.best.predicted_us < float("inf")
 
 
 @pytest.mark.parametrize("sizes", [(7, 3000, 5000), (3000, 3000, 3000), (10**7, 64, 64)])
@@ -85,8 +103,54 @@ def test_a_remembered_pick_does_not_hide_bad_input():
     ]:
         with pytest.raises(gemmpick.InputError):
             gemmpick.select(*sizes, **fields)
-    with pytest.raises(gemmpick.InputError, match="backends: triton is not supported yet"):
-        gemmpick.select(1, 8, 8, backends=["triton"])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_backends_narrows_the_pick_and_leaves_cublas_alone(backend):
+    narrowed, free = (
+        gemmpick.select(48, 3000, 2000, backends=[backend], top_k=5),
+        gemmpick.select(48, 3000, 2000),
+    )
+    assert {pick.config.backend for pick in (narrowed.best, *narrowed.alternatives)} == {backend}
+    assert narrowed.predicted_cublas_us == free.predicted_cublas_us
+    assert narrowed.best.predicted_us > 0.95 * free.best.predicted_us
+
+
+@pytest.mark.parametrize(
+    ("sizes", "fields", "padding"),
+    [
+        ((1, 50257, 768), {}, "N from 50257 to 50264"),
+        ((4096, 50257, 768), {}, "N from 50257 to 50264"),
+        ((512, 13653, 4096), {}, "N from 13653 to 13656"),
+        ((512, 1024, 1001), {}, "K from 1001 to 1008"),
+        ((512, 1024, 1024), {"lda": 1027}, "lda from 1027 to 1032"),
+        ((511, 1024, 1024), {"layout": "NT"}, "M from 511 to 512"),
+    ],
+)
+def test_odd_sizes_get_a_triton_pick_and_the_size_to_pad_to(sizes, fields, padding):
+    selection = gemmpick.select(*sizes, **fields)
+    assert selection.best.config.backend == "triton"
+    assert f"padding {padding} would be faster" in selection.warnings[0]
+    with pytest.raises(gemmpick.InputError):
+        gemmpick.select(*sizes, **fields, backends=["cuda", "cutlass", "tile"])
+
+
+@pytest.mark.parametrize("scope", ["verified", "full"])
+def test_b_is_loaded_early_only_if_it_is_constant(scope):
+    def early(**fields):
+        selection = gemmpick.select(8, 1536, 1536, top_k=100, scope=scope, backends=["cuda"], **fields)
+        return [pick.config for pick in (selection.best, *selection.alternatives) if pick.config.early_b]
+
+    assert early() == []
+    assert "constant_b" in gemmpick.rank(8, 1536, 1536, early(constant_b=True)).rejected[0].reason
+
+
+def test_a_huge_problem_gets_a_large_tile():
+    for sizes in (20000, 128256, 4096), (10**6, 8192, 8192), (8192, 8192, 10**6):
+        selection = gemmpick.select(*sizes, top_k=3)
+        assert all(
+            p.config.tile_m * p.config.tile_n >= 128 * 128 for p in (selection.best, *selection.alternatives)
+        )
 
 
 def test_rank_orders_the_valid_and_explains_the_rest():
@@ -139,10 +203,30 @@ def test_measurements_come_before_the_model(tmp_path):
         "source": "measured",
     }
     assert [pick.source for pick in after.alternatives] == ["measured", "model"]
-    assert gemmpick.select(16, 64, 64, db=path, gpu="h200").best.source == "model"
+    other = gemmpick.select(16, 64, 64, db=path, gpu="h200")
+    assert other.best.source == "model"
+    assert "they are from h100-sxm" in other.warnings[-1]
+
+
+def test_measurements_from_another_toolchain_give_a_warning_and_the_model(tmp_path):
+    problem = gemmpick.select(16, 64, 64).problem
+    with Registry(tmp_path / "registry.db", create=True) as registry:
+        registry.add_plan("tuned", {problem: [narrow(2)]})
+        (task,), device = registry.tasks(), ScriptedRunner().device
+        registry.record(
+            task, [Result(narrow(2), Outcome(OK, 1.0, 2.0, 20), "CUTLASS 3.9.0", "hash")], 9.0, device
+        )
+        stale = gemmpick.select(16, 64, 64, db=registry.path)
+        registry.record(
+            task, [Result(narrow(2), Outcome(OK, 3.0, 4.0, 20), "CUTLASS 4.2.0", "hash")], 9.0, device
+        )
+        fresh = gemmpick.select(16, 64, 64, db=registry.path)
+    assert stale.best.source == "model"
+    assert "built with CUTLASS 3.9.0, and this machine has 4.2.0" in stale.warnings[-1]
+    assert (fresh.best.source, fresh.best.predicted_us, fresh.warnings) == ("measured", 3.0, ())
 
 
 def test_a_pick_loads_neither_torch_nor_cuda():
     script = "import sys, gemmpick; gemmpick.select(8, 8, 8); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert not loaded & {"torch", "cuda", "xgboost", "pandas", "sqlalchemy"}
+    assert not loaded & {"torch", "cuda", "triton", "xgboost", "pandas", "sqlalchemy"}

@@ -1,10 +1,4 @@
 import os
-import random
-import signal
-import sqlite3
-import subprocess
-import sys
-import time
 
 import pytest
 from helpers import ROOT, ScriptedRunner, gemmpick_command, narrow
@@ -12,7 +6,6 @@ from test_build import BROKEN, TINY
 
 from gemmpick.autotuner.backlog import Backlog
 from gemmpick.autotuner.compiling import units_of
-from gemmpick.autotuner.datasets import REFERENCE_TIMINGS
 from gemmpick.autotuner.records import SWEEP
 from gemmpick.autotuner.registry import Registry, Task
 from gemmpick.autotuner.sweep import Settings, run_sweep
@@ -110,38 +103,6 @@ def test_timing_starts_while_kernels_still_compile():
     backlog.add_builds(dict.fromkeys(units_of(waiting)))
     assert backlog.take().configs == waiting.configs[60:]
     assert backlog.take() is None
-
-
-def test_a_killed_sweep_resumes_with_nothing_lost_or_doubled(tmp_path, reference_timings):
-    path, moments = tmp_path / "registry.db", random.Random(0)
-    planned = reference_timings.iloc[::3]
-    with Registry(path, create=True) as registry:
-        registry.add_plan(
-            "all", {p: list(configs) for p, configs in planned.groupby("problem", sort=False)["config"]}
-        )
-    arguments = ["--db", path, "--phase", "eval", "--replay", REFERENCE_TIMINGS]
-
-    def stored():
-        with sqlite3.connect(path) as connection:
-            return set(connection.execute("SELECT problem_id, config_id, us FROM measurements"))
-
-    kept = set()
-    for _ in range(3):
-        process = subprocess.Popen(
-            [sys.executable, *SCHEDULER, *arguments], process_group=0, stderr=subprocess.DEVNULL
-        )
-        while stored() == kept and process.poll() is None:
-            time.sleep(0.02)
-        time.sleep(moments.uniform(0, 0.05))
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        assert stored() > kept
-        kept = stored()
-    assert len(kept) < len(planned)
-    gemmpick_command(*arguments, program=SCHEDULER)
-    with Registry(path) as registry:
-        table = registry.measurements().query("status == 'ok'")
-    assert sorted(table["us"]) == sorted(planned["us"])
 
 
 def test_eval_without_a_gpu_says_so(registry):

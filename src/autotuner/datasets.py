@@ -12,6 +12,7 @@ from ..backends.base import Config
 from ..backends.frames import flatten, gather, read_header, read_table, write_table
 from ..baselines import parse_contender
 from ..gemm.errors import GemmpickError, InputError
+from ..gemm.files import replacing
 from ..gemm.gpu import H100_SXM
 from .console import DEFAULT_REGISTRY
 from .records import BLAMELESS, OK, SWEEP
@@ -51,7 +52,8 @@ def export_table(table: pd.DataFrame, path: Path, kind: str = "measurements") ->
     # A spreadsheet would run a cell that starts like a formula.
     for column in flat.columns.intersection(["tag", "error", "device_name"]):
         flat[column] = flat[column].astype("string").str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
-    flat.to_csv(path, index=False)
+    with replacing(path) as draft:
+        flat.to_csv(draft, index=False)
 
 
 def read_timings(path: Path) -> pd.DataFrame:

@@ -3,7 +3,6 @@
 SQLite is not safe on a network file system, so a shard only ever copies whole files to and from there.
 """
 
-import os
 import shutil
 import sqlite3
 import zlib
@@ -15,6 +14,7 @@ from tempfile import TemporaryDirectory
 from threading import Event, Lock, Thread
 
 from ..gemm.errors import GemmpickError, InputError
+from ..gemm.files import replacing
 from .merging import merge
 from .registry import Registry, Task
 
@@ -59,17 +59,15 @@ class LocalCopy:
     def save(self) -> None:
         """A kill at any moment leaves the last whole checkpoint in place."""
         with self._lock:
-            snapshot, draft = self.path.with_name("snapshot.db"), self.checkpoint.with_suffix(".draft")
+            snapshot = self.path.with_name("snapshot.db")
             snapshot.unlink(missing_ok=True)
             try:
                 with closing(sqlite3.connect(self.path, timeout=60)) as connection:
                     connection.execute("VACUUM INTO ?", [str(snapshot)])
             except sqlite3.DatabaseError as error:
                 raise GemmpickError(f"checkpoint of {self.path}: {error}") from error
-            draft.parent.mkdir(exist_ok=True)
-            with shutil.copyfile(snapshot, draft).open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(self.checkpoint)
+            with replacing(self.checkpoint) as draft:
+                shutil.copyfile(snapshot, draft)
 
 
 @contextmanager

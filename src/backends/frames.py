@@ -5,7 +5,6 @@ with a column for each of their fields.
 """
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..gemm.errors import GemmpickError
+from ..gemm.files import replacing
 from ..gemm.problem import PROBLEM_FIELDS, Problem, parse_problem
 from .base import Array, Config
 
@@ -64,11 +64,9 @@ def write_table(table: pd.DataFrame, path: Path, kind: str, **facts: Any) -> Non
     config_columns = dict.fromkeys(field for config in table["config"].unique() for field in asdict(config))
     header = {"kind": kind, "format_version": FORMAT_VERSION, "config_columns": list(config_columns), **facts}
     arrow = pa.Table.from_pandas(flatten(table), preserve_index=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     arrow = arrow.replace_schema_metadata({**arrow.schema.metadata, "gemmpick": json.dumps(header)})
-    pq.write_table(arrow, draft, compression="zstd", compression_level=9)
-    draft.replace(path)
+    with replacing(path) as draft:
+        pq.write_table(arrow, draft, compression="zstd", compression_level=9)
 
 
 def read_header(path: Path) -> dict[str, Any]:

@@ -41,17 +41,9 @@ def require_values(backend: str, problem: Problem, **admitted: Collection[object
 def misaligned(problem: Problem) -> dict[str, tuple[str, int, int]]:
     """By leading dimension, the field that keeps an operand's rows off 16 bytes, its value and its step."""
     found: dict[str, tuple[str, int, int]] = {}
-    if (
-        not (
-            problem.m * (problem.layout[0] == "N")
-            | problem.n
-            | problem.k
-            | problem.lda
-            | problem.ldb
-            | problem.ldd
-        )
-        % 16
-    ):
+    sizes = problem.n | problem.k | (problem.m if problem.layout[0] == "N" else 0)
+    narrowest = min(ELEMENT_BYTES[problem.dtype], ELEMENT_BYTES[problem.out_dtype])
+    if not (sizes | problem.lda | problem.ldb | problem.ldd) * narrowest % TMA_ALIGNMENT_BYTES:
         return found
     for stride, size in contiguous_sizes(problem.layout).items():
         dtype = problem.out_dtype if stride == "ldd" else problem.dtype

@@ -29,11 +29,12 @@ class Request:
 
 
 REQUEST_FIELDS = ("M", "N", "K", *PROBLEM_FIELDS, "gpu", "sm_count", *(f.name for f in fields(Options)))
+_KNOWN = dict.fromkeys(REQUEST_FIELDS)
 
 
 def parse_request(flat: Mapping[str, object]) -> Request:
     """Reads a request, in which a null stands for the default."""
-    reject_unknown(flat, REQUEST_FIELDS)
+    reject_unknown(flat, _KNOWN)
     given = {field.lower(): value for field, value in flat.items() if value is not None}
     for size in "MNK":
         if flat.get(size) is not None and flat.get(size.lower()) is not None:

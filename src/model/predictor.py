@@ -9,6 +9,8 @@ from ..backends.base import Array
 from .features import FEATURES
 from .rankers.base import ALL_MEMBERS, Ranker
 
+_HALVES = np.full(2, 0.5, dtype=np.float32)
+
 
 @dataclass(frozen=True)
 class Predictor:
@@ -22,12 +24,16 @@ class Predictor:
             slice(None) if self.features == FEATURES else np.array([FEATURES.index(f) for f in self.features])
         )
 
+    @cached_property
+    def _has_estimate(self) -> bool:
+        return "log_estimate_us" in self.features
+
     def members(self, matrix: Array, log_estimate: Array, which: slice = ALL_MEMBERS) -> Array:
         """Log times as (ensemble member, timing style, candidate), from an Extractor's output."""
         # Past what it has seen, the ranker's correction stays level and the estimate carries on alone.
         inputs = np.maximum(matrix[self._rows], self.limits[0])
         log_us = self.ranker.predict(np.minimum(inputs, self.limits[1], out=inputs), which)
-        return log_us + log_estimate if "log_estimate_us" in self.features else log_us
+        return log_us + log_estimate if self._has_estimate else log_us
 
     def log_us(self, matrix: Array, log_estimate: Array) -> Array:
         """As (timing style, candidate)."""
@@ -42,4 +48,4 @@ class Predictor:
 
 def pick_score(log_us: Array) -> Array:
     """The log of the geometric mean of the two styles. The lowest is picked."""
-    return (log_us[..., 0, :] + log_us[..., 1, :]) * 0.5
+    return _HALVES @ log_us

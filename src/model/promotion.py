@@ -21,7 +21,7 @@ from .scout import fit_scout
 
 _SHORTLIST_SIZE = 256  # for each back end
 _ENTRANTS = 1000
-_PROBES = 900
+_PROBES = {"network": 900, "trees": 250}  # trees take thirty times as long to ask
 _HOPELESS = 0.6  # it does not matter how much further than this a log time is from the best
 _M_RANGES = list(pairwise((0, *M_EDGES, 4 * M_EDGES[-1])))
 
@@ -40,11 +40,13 @@ def greedy_cover(log_us: Array, count: int, incumbent: Array | None = None) -> l
     return chosen
 
 
-def _probes(problems: Sequence[Problem], m_range: int, random: np.random.Generator) -> list[Problem]:
+def _probes(
+    problems: Sequence[Problem], m_range: int, count: int, random: np.random.Generator
+) -> list[Problem]:
     """What to ask the model about: the training problems' own (N, K) pairs, with M drawn from the range."""
     low, high = _M_RANGES[m_range]
     probes = []
-    for index in np.resize(random.permutation(len(problems)), min(_PROBES, 2 * len(problems))).tolist():
+    for index in np.resize(random.permutation(len(problems)), min(count, 2 * len(problems))).tolist():
         m = high if random.random() < 0.15 else int(random.integers(low + 1, high + 1))
         probes.append(replace(problems[index], m=m))
     return probes
@@ -115,7 +117,12 @@ def choose_catalogue(
         for config, early in zip(entrants, early_b.tolist(), strict=True):
             if len(group := groups.setdefault((config.backend, early), [])) < _ENTRANTS // (1 + 2 * early):
                 group.append(config)
-        listed, scout = _shortlist(list(groups.values()), _probes(problems, m_range, random), predictor, gpu)
+        listed, scout = _shortlist(
+            list(groups.values()),
+            _probes(problems, m_range, _PROBES[predictor.ranker.storage], random),
+            predictor,
+            gpu,
+        )
         shortlists.append(tuple(places.setdefault(config, len(places)) for config in listed))
         scouts.append(scout)
     return Catalogue(tuple(places), M_EDGES, tuple(shortlists), tuple(scouts))

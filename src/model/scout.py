@@ -16,6 +16,7 @@ from ..gemm.problem import Problem
 from .estimates import usable_sms
 
 _TERMS = 4  # a constant, and the logs of the three counts
+_SUM = np.ones(_TERMS, dtype=np.float32)
 _PENALTY = 1e-2
 # Past these a polynomial would run away, so a larger problem counts as so many copies of one this large.
 _LARGEST_M, _SMALLEST_SIDE, _LARGEST_SIDE = 2**13, 2**5, 2**15
@@ -61,9 +62,9 @@ class Scout:
 
     def __call__(self, problem: Problem) -> Array:
         """Lower is better."""
-        terms = (np.array(_basis(problem), dtype=np.float32) @ self._weights).reshape(_TERMS, -1)
+        terms = np.array(_basis(problem), dtype=np.float32).dot(self._weights).reshape(_TERMS, -1)
         terms[1:] *= self._counts(problem)
-        return terms[0] + terms[1] + terms[2] + terms[3]
+        return _SUM.dot(terms)
 
 
 def fit_scout(hardware: Hardware, gpu: Gpu, problems: Sequence[Problem], scores: Array, care: Array) -> Array:

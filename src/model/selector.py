@@ -25,7 +25,7 @@ from .store import Model
 from .whole_space import search
 
 MAX_CANDIDATES = 10_000
-_FAVOURITES = 12  # of a shortlist, that the scout hands to the ensemble
+_FAVOURITES = 12  # of a shortlist, that the scout hands to the ranker
 _FINDS = 500  # of the whole space, that one member hands to the ensemble
 # The best-looking of 200,000 unmeasured kernels is partly the model's luckiest error, so one of them must
 # be predicted this much faster than the catalogue's to displace it.
@@ -62,8 +62,14 @@ class Selector:
         shortlist = self._shortlist(gpu.name, problem.family, m_range, backends, problem.constant_b)
         candidates, choices = shortlist.candidates, self._best_of(shortlist, request)
         if options.scope == "full":
-            compared = [*choices[:_FAVOURITES], *self._beyond(candidates, request, backends)]
-            choices = sorted(compared, key=lambda choice: choice.score) + choices[_FAVOURITES:]
+            beyond = self._beyond(candidates, request, backends)
+            compared = (
+                choices[:_FAVOURITES] + beyond[:_FAVOURITES],
+                choices[_FAVOURITES:] + beyond[_FAVOURITES:],
+            )
+            choices = [
+                choice for group in compared for choice in sorted(group, key=lambda choice: choice.score)
+            ]
         if not choices:
             field = "M" if problem.m >= problem.n else "N"
             raise InputError(field, f"too large for any kernel ({candidates.rejections(problem)[0]})")
@@ -129,13 +135,21 @@ class Selector:
         if (unfit := shortlist.candidates.unfit(problem)) is not None:
             scores[unfit] = np.inf
             rows = scores.argsort()[: len(scores) - len(unfit)]
-        # The scout's favourites are ranked by themselves, so that asking for more never changes the pick.
+
+        def describe(group: Array) -> tuple[list[Config], Array, Array]:
+            configs = [shortlist.candidates.configs[row] for row in group.tolist()]
+            return configs, *shortlist.extractor(problem.m, problem.n, problem.k, group)
+
+        return self._ranked_in_groups(describe, rows, top_k)
+
+    def _ranked_in_groups(
+        self, describe: Callable[[Array], tuple[list[Config], Array, Array]], rows: Array, top_k: int
+    ) -> list[_Choice]:
+        """The favourites come first and are ranked alone, so that asking for more never changes the pick."""
         chosen: list[_Choice] = []
         for group in rows[:_FAVOURITES], rows[_FAVOURITES:]:
             if len(chosen) < top_k and len(group):
-                features = shortlist.extractor(problem.m, problem.n, problem.k, group)
-                configs = [shortlist.candidates.configs[row] for row in group.tolist()]
-                chosen += self._ranked(configs, *features, top_k - len(chosen))
+                chosen += self._ranked(*describe(group), top_k - len(chosen))
         return chosen
 
     def _ranked(
@@ -151,11 +165,17 @@ class Selector:
     def _beyond(self, shortlist: Candidates, request: Request, backends: tuple[str, ...]) -> list[_Choice]:
         """The best of the whole space that are not on the shortlist."""
         problem, gpu, known = request.problem, request.gpu, set(shortlist.configs)
-        score = partial(self.model.predictor.member_score, 0)
+        score = partial(self.model.teacher.member_score, 0)
         found = [c for name in backends for c in search(name, problem, gpu, score, _FINDS) if c not in known]
         if not found:
             return []
-        choices = self._ranked(found, *_features(found, problem, gpu), request.options.top_k)
+        top_k, (matrix, log_estimate) = request.options.top_k, _features(found, problem, gpu)
+        order = pick_score(self.model.teacher.log_us(matrix, log_estimate)).argsort()
+        choices = self._ranked_in_groups(
+            lambda rows: ([found[row] for row in rows.tolist()], matrix[:, rows], log_estimate[rows]),
+            order,
+            top_k,
+        )
         return [choice._replace(score=choice.score + _UNVERIFIED_MARGIN) for choice in choices]
 
     def _make_shortlist(

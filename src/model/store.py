@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -15,6 +14,7 @@ import numpy as np
 from ..backends import parse_config
 from ..backends.base import Array
 from ..gemm.errors import GemmpickError
+from ..gemm.files import replacing
 from ..gemm.gpu import GPUS
 from .catalogue import Catalogue
 from .cublas import CublasPredictor
@@ -34,6 +34,7 @@ class Model:
     data_hash: str
     sizes: Array  # (problem, 3): M, N and K of all that training saw, validation included
     predictor: Predictor
+    teacher: Predictor  # the ensemble that `predictor` was distilled from, or else the same object
     cublas: CublasPredictor | None  # None if the data had no cuBLASLt timings
     catalogue: Catalogue
     training: Mapping[str, Any]  # the recipe and the quality reports
@@ -46,16 +47,15 @@ def save_model(model: Model, path: Path) -> None:
     scouts = header["catalogue"].pop("scouts")
     parts: dict[str, Mapping[str, Array]] = {"cublas": model.cublas.arrays} if model.cublas else {}
     parts["ranker"] = {"limits": model.predictor.limits, **model.predictor.ranker.arrays}
+    if model.teacher is not model.predictor:
+        parts["teacher"] = {"limits": model.teacher.limits, **model.teacher.ranker.arrays}
     parts["scout"] = {str(m_range): weights for m_range, weights in enumerate(scouts)}
     arrays = {f"{role}.{name}": values for role, part in parts.items() for name, values in part.items()}
     arrays["sizes"] = model.sizes
     header["checksum"] = _checksum(header, arrays)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with draft.open("wb") as file:
+    with replacing(path) as draft, draft.open("wb") as file:
         text = np.frombuffer(json.dumps(header).encode(), dtype=np.uint8)
         np.savez_compressed(file, allow_pickle=False, header=text, **arrays)
-    draft.replace(path)
 
 
 def load_model(path: Path = SHIPPED_MODEL) -> Model:
@@ -84,14 +84,15 @@ def load_model(path: Path = SHIPPED_MODEL) -> Model:
         limits = stored.pop("limits")
         return Predictor(LOADERS[header["storage"]](stored), tuple(header["features"]), limits)
 
-    listed = header["catalogue"]
+    listed, served = header["catalogue"], predictor(part("ranker."))
     return Model(
         name=header["name"],
         gpu=header["gpu"],
         families=tuple(header["families"]),
         data_hash=header["data_hash"],
         sizes=arrays["sizes"],
-        predictor=predictor(part("ranker.")),
+        predictor=served,
+        teacher=predictor(part("teacher.")) if part("teacher.") else served,
         cublas=CublasPredictor(part("cublas.")) if part("cublas.") else None,
         catalogue=Catalogue(
             tuple(map(parse_config, listed["configs"])),

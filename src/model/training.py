@@ -11,6 +11,7 @@ import pandas as pd
 from ..gemm.errors import GemmpickError, InputError
 from ..gemm.gpu import Gpu
 from .cublas import CublasPredictor, fit_cublas
+from .distilling import distil
 from .features import FEATURE_SETS
 from .metrics import selection_quality
 from .predictor import Predictor, pick_score
@@ -67,7 +68,7 @@ def fit_predictor(timed: pd.DataFrame, recipe: Recipe, initial: Model | None = N
             )
         earlier = initial.predictor.limits
         limits = np.array([np.minimum(limits[0], earlier[0]), np.maximum(limits[1], earlier[1])])
-    ranker = TRAINERS[recipe.ranker][0](examples, recipe, initial.predictor.ranker if initial else None)
+    ranker = TRAINERS[recipe.ranker][0](examples, recipe, initial.teacher.ranker if initial else None)
     return Predictor(ranker, features, limits)
 
 
@@ -95,7 +96,9 @@ def train(
     timed = timed_rows(fitted)
     if timed.empty:
         raise GemmpickError("no timed rows are left to train on: measure more, or lower --val-frac")
-    predictor = fit_predictor(timed, recipe, initial)
+    predictor = teacher = fit_predictor(timed, recipe, initial)
+    if teacher.ranker.size > 1 and recipe.feature_set == "full":
+        predictor = distil(teacher, timed, gpu, epochs=max(recipe.epochs // 4, 1))
     splits = {
         "train": timed,
         "validation": timed_rows(validation),
@@ -118,6 +121,7 @@ def train(
         data_hash=data_hash(to_examples(timed)),
         sizes=np.unique(sizes, axis=0),
         predictor=predictor,
+        teacher=teacher,
         cublas=_fit_cublas(timed) or (initial.cublas if initial else None),
         catalogue=catalogue,
         training={

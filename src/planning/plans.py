@@ -87,7 +87,7 @@ def _plan_family(
     kernels = [kernel for kernel in kernels if kernel.backend in choices.backends]
     new = random_kernels(choices.backends, family, choices.random_kernels, random, stratified=True)
     if choices.strategy == "active" and choices.new_kernels:
-        new += propose_kernels(model.predictor, choices.backends, problems, kernels, choices.new_kernels, gpu)
+        new += propose_kernels(model.teacher, choices.backends, problems, kernels, choices.new_kernels, gpu)
     if not kernels + new:
         raise GemmpickError(f"the pool {choices.pool} has no kernels")
     pool = Pool(kernels + new, gpu, family)
@@ -96,7 +96,7 @@ def _plan_family(
     )
     if choices.strategy == "active":
         return active_plan(
-            model.predictor, problems, pool, set(new), choices.per_problem, choices.max_problems, random
+            model.teacher, problems, pool, set(new), choices.per_problem, choices.max_problems, random
         )
     return static_plan(
         problems[: choices.max_problems], pool, None if choices.exhaustive else choices.per_problem, random

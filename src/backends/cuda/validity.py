@@ -45,7 +45,10 @@ RULES = (
         "cluster",
         f"a cluster (cluster_m times cluster_n times split_k) has up to {PORTABLE_CLUSTER} blocks, or the "
         f"{2 * PORTABLE_CLUSTER} that fill a GPC; and K has at most {PORTABLE_CLUSTER} parts",
-        lambda c, _: (cluster_size(c) <= PORTABLE_CLUSTER) | ((cluster_size(c) == 2 * PORTABLE_CLUSTER) & (c["split_k"] <= PORTABLE_CLUSTER)),
+        lambda c, _: (
+            (cluster_size(c) <= PORTABLE_CLUSTER)
+            | ((cluster_size(c) == 2 * PORTABLE_CLUSTER) & (c["split_k"] <= PORTABLE_CLUSTER))
+        ),
     ),
     Rule(
         "stages",

@@ -71,8 +71,8 @@ class Recipe:
     loss: str = "mse"
     feature_set: str = "full"
     seed: int = 0
-    hidden: tuple[int, ...] = (96, 64, 64, 64)
-    epochs: int = 70
+    hidden: tuple[int, ...] = (128, 96, 96, 64)
+    epochs: int = 52
     members: int = 4
     max_depth: int = 8
     trees: int = 600

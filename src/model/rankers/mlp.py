@@ -12,7 +12,7 @@ from .base import Examples, Ranker, Recipe
 from .network import Layer, Network, standardiser
 
 _LIST_LENGTH = 24
-_LISTS_PER_STEP = 64
+_LISTS_PER_STEP = 96
 _LEARNING_RATE = 1e-2
 _FINE_TUNING_RATE = 1e-3
 _WEIGHT_DECAY = 0.04

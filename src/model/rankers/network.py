@@ -22,11 +22,14 @@ class Network:
         # Standardising the inputs is linear, so it folds into the first layer.
         weight, bias = self.layers[0][0] / self.scale, self.layers[0][1]
         folded = [(weight, bias - weight @ self.mean[:, None]), *self.layers[1:]]
-        # Hidden values are kept negated, which saves SiLU, x / (1 + exp(-x)), a pass over them.
-        signs = [1, *[-1] * (len(folded) - 1), 1]
-        self._folded = [
-            (np.ascontiguousarray(w.mT * signs[i] * signs[i + 1]), b.mT * signs[i + 1])
-            for i, (w, b) in enumerate(folded)
+        # SiLU(x) is h + h * tanh(h) for h = x / 2, so hidden layers compute h.
+        scales = [*[0.5] * (len(folded) - 1), 1]
+        self._members = [
+            [
+                (np.ascontiguousarray(w[i].T * scale), b[i, :, 0] * scale)
+                for (w, b), scale in zip(folded, scales, strict=True)
+            ]
+            for i in range(self.size)
         ]
 
     @staticmethod
@@ -36,17 +39,19 @@ class Network:
             arrays |= {f"weight{index}": weight, f"bias{index}": bias}
         return Network({name: np.ascontiguousarray(values, np.float32) for name, values in arrays.items()})
 
-    @np.errstate(over="ignore")  # dividing by infinity gives SiLU's limit
     def predict(self, features: Array, members: slice = ALL_MEMBERS) -> Array:
-        values = features.T
-        for index, (weight, bias) in enumerate(self._folded):
-            if index:
-                gate = np.exp(values)
-                gate += 1
-                values /= gate
-            values = values @ weight[members]
-            values += bias[members]
-        return values.mT
+        outputs = []
+        for (weight, bias), *rest in self._members[members]:
+            values = features.T.dot(weight)
+            values += bias
+            for weight, bias in rest:
+                gate = np.tanh(values)
+                gate *= values
+                gate += values
+                values = gate.dot(weight)
+                values += bias
+            outputs.append(values.T)
+        return outputs[0][None] if len(outputs) == 1 else np.array(outputs)
 
 
 def standardiser(features: Array) -> tuple[Array, Array]:
