@@ -8,7 +8,7 @@ run: .venv/installed
 	$(BIN)/gemmpick serve --host 127.0.0.1 --port 8000
 
 test: .venv/installed-test
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

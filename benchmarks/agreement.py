@@ -46,9 +46,11 @@ def compare(db: Source = DATASETS / "checks"):
     def paired(first, second):
         return first.merge(second[["problem", "config", "us"]].rename(columns={"us": "other_us"}))
 
+    ours = read_measurements([DATASETS / "eval/reference"]).query("status == 'ok'")
+    theirs = read_timings(REFERENCE_TIMINGS)
     describe(
         "our timer over the reference",
-        paired(rows.query("tag == 'cross-check'"), read_timings(REFERENCE_TIMINGS)),
+        paired(ours[ours["launches"] > 1], theirs[theirs["launches"] > 1]),
     )
     both = rows.query("tag == 'fp16'")
     half = np.array([problem.dtype == "fp16" for problem in both["problem"]])

@@ -92,13 +92,13 @@ def main(shapes: int = 200_000):
         )
         for name, column in zip(loads, rates.T, strict=True):
             print(
-                f"{name:<12}{median(column):7.0f} a second, {median(column / rates[:, 0]):.2f}× the empty route"
+                f"{name:<12}{median(column):7.0f} a second, {median(column / rates[:, 0]):.2f}× the first"
             )
         statuses, memory = Counter(), []
         for _ in range(10):
             statuses += send(port, islice(new, shapes // 10), 64)[1]
             memory.append(resident_mb(process))
-        print(f"64 connections, distinct shapes: statuses {dict(statuses)}; MB after each tenth: {memory}")
+        print(f"64 connections, new shapes: statuses {dict(statuses)}; MB after each tenth: {memory}")
         send(port, (request | {"scope": "full"} for request in islice(new, 8)), 4)
         print(f"after scope=full: {resident_mb(process)} MB")
 

@@ -1,4 +1,4 @@
-"""Rankers, losses, feature sets and amounts of data, all scored on one validation split."""
+"""Rankers, losses, feature sets and amounts of data, all scored on one validation split of CUTLASS's rows."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -12,7 +12,7 @@ from gemmpick.model.training import assess, fit_predictor, split_by_pair
 from gemmpick.workflows.featurise import feature_table
 
 VALIDATION_SHARE = 0.2
-MLP, XGB = Recipe("mlp", members=1, epochs=40), Recipe("xgb")
+MLP, XGB = Recipe("mlp", members=1, epochs=30), Recipe("xgb")
 STUDIES = {
     "losses": [
         *((replace(MLP, loss=loss), 1) for loss in ("mse", "ranknet", "lambdarank")),
@@ -27,6 +27,7 @@ COLUMNS = ("mean_regret", "worst_regret", "within_5_percent", "best_of_4_regret"
 
 def main(studies: Annotated[list[str] | None, typer.Argument(help=", ".join(STUDIES))] = None):
     table = feature_table(read_measurements([TRAINING_DATA]))[0]
+    table = table[[config.backend == "cutlass" for config in table["config"]]]
     fitted, validation = map(timed_rows, split_by_pair(table, VALIDATION_SHARE))
     print(f"{validation['group'].nunique()} validation problems")
     print("ranker | networks | loss | features | rows | " + " | ".join(COLUMNS))

@@ -28,12 +28,15 @@ def fill(folder, rows):
             "n, k, batch, lda, ldb, ldd, dtype, layout, out_dtype, epilogue, scaling, fast_accum, constant_b"
         )
         connection.executescript(f"""
-            WITH RECURSIVE sizes(size) AS (SELECT 2 UNION ALL SELECT size + 1 FROM sizes LIMIT {done + PENDING_PROBLEMS - 1})
-            INSERT INTO problems (m, {columns}) SELECT size, {columns} FROM sizes, (SELECT * FROM problems WHERE m = 1);
+            WITH RECURSIVE sizes(size) AS
+                (SELECT 2 UNION ALL SELECT size + 1 FROM sizes LIMIT {done + PENDING_PROBLEMS - 1})
+            INSERT INTO problems (m, {columns})
+                SELECT size, {columns} FROM sizes, (SELECT * FROM problems WHERE m = 1);
             INSERT OR IGNORE INTO plan_items SELECT 1, p.id, c.id FROM problems p CROSS JOIN configs c;
             INSERT INTO provenances VALUES (1, 'filler', 'none', 'none', 'none');
             INSERT INTO measurements
-                SELECT problem_id, config_id, 'h100-sxm', protocol, 1, 1, 'ok', config_id, config_id, 1, 20, NULL
+                SELECT problem_id, config_id, 'h100-sxm', protocol, 1, 1, 'ok',
+                    config_id, config_id, 1, 20, NULL
                 FROM plan_items, plans WHERE problem_id <= {done};
         """)
     started = time.perf_counter()

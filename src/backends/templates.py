@@ -5,6 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..gemm.problem import Problem, contiguous_sizes
+
 if TYPE_CHECKING:
     from jinja2 import Template
 
@@ -16,6 +18,15 @@ def template(path: Path) -> "Template":
     from jinja2 import StrictUndefined, Template  # a pick needs no templates, and should not wait for them
 
     return Template(path.read_text(), undefined=StrictUndefined, keep_trailing_newline=True)
+
+
+def emitted_strides(problem: Problem) -> dict[str, str | int]:
+    """Each leading dimension in C++: the size that a packed one follows, or a padded one's own value."""
+    sizes = contiguous_sizes(problem.layout)
+    return {
+        stride: size if getattr(problem, stride) == getattr(problem, size) else getattr(problem, stride)
+        for stride, size in sizes.items()
+    }
 
 
 def harmless(file_name: str) -> str:

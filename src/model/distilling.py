@@ -17,7 +17,7 @@ from .predictor import Predictor
 from .rankers.base import Examples, Recipe
 from .rankers.mlp import fit_mlp
 
-_STUDENT = Recipe("mlp", hidden=(192, 128, 96), members=1)
+_STUDENT = Recipe("mlp", hidden=(192, 128, 96), members=1, regularisation=0.15)  # its labels have no noise
 _COPIES = 4  # of the training problems, all but the first with other sizes
 _DRAWN, _KEPT = 1500, 24  # from a back end's whole space, for one problem
 _CHUNK = 4096

@@ -19,9 +19,10 @@ from .features import Extractor
 from .predictor import Predictor, pick_score
 from .scout import fit_scout
 
-_SHORTLIST_SIZE = 256  # for each back end
-_ENTRANTS = 1000
-_PROBES = {"network": 900, "trees": 250}  # trees take thirty times as long to ask
+_SHORTLIST_SIZES = 128, 448  # for each back end; it ends between these once more would gain nothing
+_ENTRANTS = 1400
+_PROBES = {"network": 1100, "trees": 250}  # trees take thirty times as long to ask
+_SPARE = 1.5  # problems that the probes did not include will want others
 _HOPELESS = 0.6  # it does not matter how much further than this a log time is from the best
 _M_RANGES = list(pairwise((0, *M_EDGES, 4 * M_EDGES[-1])))
 
@@ -76,7 +77,9 @@ def _shortlist(
     for entrants, own in zip(groups, scores, strict=True):
         own_best = np.nan_to_num(own.min(axis=1, keepdims=True), posinf=0)
         excess = np.minimum(own - own_best, _HOPELESS)
-        columns = greedy_cover(excess, _SHORTLIST_SIZE)
+        columns = greedy_cover(excess, _SHORTLIST_SIZES[1])
+        loss = np.minimum.accumulate(excess[:, columns], axis=1).mean(axis=0)
+        columns = columns[: max(_SHORTLIST_SIZES[0], round(_SPARE * np.count_nonzero(loss > loss[-1] + 1e-5)))]
         chosen, excess = [entrants[column] for column in columns], excess[:, columns]
         care = (0.05 + np.exp(-excess / 0.1)) * np.isfinite(own[:, columns]) + 1e-3
         hardware = Candidates(chosen).hardware(probes[0].family)

@@ -98,7 +98,7 @@ def train(
         raise GemmpickError("no timed rows are left to train on: measure more, or lower --val-frac")
     predictor = teacher = fit_predictor(timed, recipe, initial)
     if teacher.ranker.size > 1 and recipe.feature_set == "full":
-        predictor = distil(teacher, timed, gpu, epochs=max(recipe.epochs // 4, 1))
+        predictor = distil(teacher, timed, gpu, epochs=max(recipe.epochs // 2, 1))
     splits = {
         "train": timed,
         "validation": timed_rows(validation),

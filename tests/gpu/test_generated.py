@@ -134,9 +134,10 @@ def test_each_product_of_a_chain_reads_the_one_before(config):
 
 @each([CUDA[0], CUDA[6]])
 def test_an_emitted_cuda_file_computes_the_product(config, tmp_path):
-    library = build_emitted(config, make_problem(8, 8, 8, epilogue="bias_silu"), tmp_path)
+    fields = {"epilogue": "bias_silu", "lda": 4160, "ldd": 2320}
+    library = build_emitted(config, make_problem(8, 8, 8, **fields), tmp_path)
     for sizes in AWKWARD:
-        product = Product(make_problem(*sizes, epilogue="bias_silu"))
+        product = Product(make_problem(*sizes, **fields))
         operands = [ctypes.c_void_p(x.data_ptr()) for x in (product.a, product.b, product.bias, product.d)]
         assert library.gemmpick_gemm(*operands, *sizes, None, ctypes.c_size_t(0), None) == 0
         assert product.is_right()

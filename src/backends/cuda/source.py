@@ -8,7 +8,7 @@ from ...gemm.problem import Family, Problem
 from ..base import BAND_BYTES, BAND_ROWS, Source
 from ..nvcc import build_command
 from ..nvrtc import NVRTC
-from ..templates import template
+from ..templates import emitted_strides, template
 from .config import CudaConfig
 from .resources import layout_of
 
@@ -44,6 +44,7 @@ def emit(config: CudaConfig, problem: Problem, file_name: str) -> str:
         config=config,
         problem=problem,
         command=build_command(file_name, "-cudart=static"),
+        strides=emitted_strides(problem),
         band_bytes=BAND_BYTES,
         band_rows=BAND_ROWS,
         text=_text("gemmpick", config, problem.family),

@@ -13,7 +13,7 @@ from ...gemm.errors import GemmpickError
 from ...gemm.problem import Family, Problem, contiguous_sizes
 from ..base import Source, launch_header
 from ..nvcc import NVCC, build_command
-from ..templates import ORDER_NAMES, template
+from ..templates import ORDER_NAMES, emitted_strides, template
 from .config import CutlassConfig
 
 _HERE = Path(__file__).parent
@@ -102,6 +102,7 @@ def emit(config: CutlassConfig, problem: Problem, file_name: str) -> str:
         symbol=symbol,
         command=build_command(file_name, shlex.join(_flags(config)) + ' -I"$CUTLASS_DIR/include"'),
         order=ORDER_NAMES,
-        strides=contiguous_sizes(problem.layout),
+        strides=emitted_strides(problem),
+        sizes=contiguous_sizes(problem.layout),
         text=_text([_spec(symbol, config, problem.family)]),
     )

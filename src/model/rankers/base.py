@@ -76,3 +76,4 @@ class Recipe:
     members: int = 4
     max_depth: int = 8
     trees: int = 600
+    regularisation: float = 1.0  # scales a network's weight decay

@@ -61,7 +61,7 @@ def _loss(torch: Any, kind: str, predicted: Any, log_us: Any, weight: Any) -> An
     return 4 * _NOISE * (pair_weight * pairs).mean() + _LEVEL_WEIGHT * huber(error)
 
 
-def _muon_step(matrix: Any, momentum: Any, rate: float) -> None:
+def _muon_step(matrix: Any, momentum: Any, rate: float, decay: float) -> None:
     """Moves along the gradient with its singular values levelled, by Newton-Schulz iteration (Muon).
 
     torch's own Muon iterates in bf16, which most CPUs emulate slowly.
@@ -72,7 +72,7 @@ def _muon_step(matrix: Any, momentum: Any, rate: float) -> None:
     for _ in range(5):
         gram = x @ x.T
         x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    matrix.data.mul_(1 - rate * _MUON_DECAY).add_(x.T if tall else x, alpha=-rate)
+    matrix.data.mul_(1 - rate * decay).add_(x.T if tall else x, alpha=-rate)
 
 
 def _fit_member(
@@ -98,7 +98,7 @@ def _fit_member(
     )
     matrices = [linear.weight for linear in linears[:-1]]
     others = [values for values in network.parameters() if all(values is not matrix for matrix in matrices)]
-    optimiser = torch.optim.AdamW(others, weight_decay=_WEIGHT_DECAY, fused=True)
+    optimiser = torch.optim.AdamW(others, weight_decay=_WEIGHT_DECAY * recipe.regularisation, fused=True)
     momenta = [torch.zeros_like(matrix) for matrix in matrices]
     steps = recipe.epochs * len(list(_lists(examples, random)))
     peak_rate, step = _FINE_TUNING_RATE if start else _LEARNING_RATE, 0
@@ -111,7 +111,8 @@ def _fit_member(
             _loss(torch, recipe.loss, predicted, log_us[rows].mT, weights[rows][:, None]).backward()
             optimiser.step()
             for matrix, momentum in zip(matrices, momenta, strict=True):
-                _muon_step(matrix, momentum, _MUON_RATE * optimiser.param_groups[0]["lr"])
+                rate = _MUON_RATE * optimiser.param_groups[0]["lr"]
+                _muon_step(matrix, momentum, rate, _MUON_DECAY * recipe.regularisation)
     return [(linear.weight.detach().numpy(), linear.bias.detach().numpy()[:, None]) for linear in linears]
 
 
