@@ -91,9 +91,7 @@ def main(shapes: int = 200_000):
             [[send(to, islice(each, REQUESTS), 16)[0] for to, each in loads.values()] for _ in range(ROUNDS)]
         )
         for name, column in zip(loads, rates.T, strict=True):
-            print(
-                f"{name:<12}{median(column):7.0f} a second, {median(column / rates[:, 0]):.2f}× the first"
-            )
+            print(f"{name:<12}{median(column):7.0f} a second, {median(column / rates[:, 0]):.2f}× the first")
         statuses, memory = Counter(), []
         for _ in range(10):
             statuses += send(port, islice(new, shapes // 10), 64)[1]

@@ -45,7 +45,10 @@ def samples():
 
 def main(jobs: int = 2, out: Path = DATASETS / "builds.csv"):
     cache = BuildCache()
-    groups = samples() | {"training": [(kernel, Family()) for kernel in sound_kernels([TRAINING_DATA])]}
+    trained = sound_kernels(
+        [TRAINING_DATA / f"{name}.parquet" for name in ("seed-1", "active-1", "active-2")]
+    )
+    groups = samples() | {"training": [(kernel, Family()) for kernel in trained]}
     built = look_up({unit for units in groups.values() for unit in units}, cache)
     missing = [[unit for unit in units if unit not in built] for units in groups.values()]
     for batch in compile_units(missing, cache, jobs, TIMEOUT_S, Event()):

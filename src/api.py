@@ -5,7 +5,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from .gemm.request import parse_request
+from .gemm.problem import resized
+from .gemm.request import Request, parse_request
 from .model.answers import Ranking, Selection
 from .model.explain import Explanation, explain_pick
 from .model.selector import Selector
@@ -31,7 +32,18 @@ def _select(m: int, n: int, k: int, dtype: Any, model: File, db: File, /, **fiel
 
 
 # Typed, so that True is not taken for the 1 that it equals.
-_remembered = lru_cache(maxsize=_REMEMBERED_PICKS, typed=True)(_select)
+@lru_cache(maxsize=64, typed=True)
+def _unsized(dtype: Any, /, **fields: Any) -> Request:
+    return parse_request({"m": 1, "n": 1, "k": 1, "dtype": dtype, **fields})
+
+
+@lru_cache(maxsize=_REMEMBERED_PICKS, typed=True)
+def _remembered(m: int, n: int, k: int, dtype: Any, model: File, /, **fields: Any) -> Selection:
+    """Callers vary the sizes and seldom the rest, so the rest is read only once."""
+    if not fields.keys().isdisjoint(("lda", "ldb", "ldd")):
+        return _select(m, n, k, dtype, model, None, **fields)
+    rest = _unsized(dtype, **fields)
+    return load_selector(model, None).select(Request(resized(rest.problem, m, n, k), rest.gpu, rest.options))
 
 
 def select(
@@ -45,7 +57,9 @@ def select(
     except TypeError:
         return _select(m, n, k, dtype, model, db, **fields)  # refuses the value by name
     # A registry may gain measurements at any time, so its picks are not remembered.
-    return (_remembered if db is None else _select)(m, n, k, dtype, model, db, **fields)
+    if db is not None:
+        return _select(m, n, k, dtype, model, db, **fields)
+    return _remembered(m, n, k, dtype, model, **fields)
 
 
 def rank(

@@ -59,7 +59,17 @@ def test_evaluation_from_proposals_to_a_report(tmp_path):
         return gemmpick_command("eval", *arguments, cwd=tmp_path)
 
     run("shapes", "--count", 8)
-    run("propose", "--shapes", "held_out.csv", "--no-nvmmh", "--no-oracle", "--budget", 2)
+    run(
+        "propose",
+        "--shapes",
+        "held_out.csv",
+        "--no-nvmmh",
+        "--no-oracle",
+        "--budget",
+        2,
+        "--backends",
+        "cutlass",
+    )
     assert "finished" in run("run", "--replay", DATASETS / "eval/held_out/measurements.parquet")
     assert "8 problems, 100.0% of picks right" in run("report")
     assert "<img" in (tmp_path / "report.html").read_text()
@@ -76,7 +86,7 @@ def test_a_fresh_clone_shows_the_shipped_measurements(tmp_path):
     ("arguments", "status", "message"),
     [
         (("select", -1, 8, 8), 2, "error: M: must be from 1"),
-        (("emit", 1, 50257, 768, "--out", "k.cu"), 2, "pad 50257 to 50264"),
+        (("emit", 1, 50257, 768, "--backends", "cuda", "--out", "k.cu"), 2, "pad 50257 to 50264"),
         (("select", 8, 8, 8, "--model", "absent.npz"), 1, "absent.npz is not a readable"),
         (("schedule", "--phase", "compile"), 1, "no registry at gemmpick.db"),
         (("plan", "write", "--tag", "t", "--shapes", "absent.csv"), 1, "absent.csv"),

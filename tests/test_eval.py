@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 from helpers import ScriptedRunner, narrow
 
-from gemmpick.autotuner.datasets import REFERENCE_SUITE
+from gemmpick.autotuner.datasets import REFERENCE_SUITE, export_table, read_measurements
 from gemmpick.autotuner.sweep import Settings
 from gemmpick.backends.cache import BuildCache
 from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS
@@ -15,6 +15,7 @@ from gemmpick.eval.scores import score, summarise, with_interval
 from gemmpick.eval.stages import run_experiment
 from gemmpick.gemm.errors import GemmpickError
 from gemmpick.gemm.problem import make_problem
+from gemmpick.gemm.request import Options
 from gemmpick.model.candidates import Candidates
 from gemmpick.model.store import load_model
 from gemmpick.planning.shape_files import read_problems
@@ -57,6 +58,21 @@ def test_scores_by_hand(tmp_path):
         experiment.write_proposals(proposals)
 
 
+def test_an_earlier_screen_is_not_repeated_and_its_fastest_go_on(tmp_path):
+    problem, first, second = make_problem(1, 64, 64), Experiment(tmp_path / "a"), Experiment(tmp_path / "b")
+    for experiment, depths in (first, [2]), (second, [2, 7]):
+        methods = {
+            "ours": lambda _: [Proposal(narrow(10), 1)],
+            ORACLE: lambda _, d=depths: [Proposal(narrow(s), 0) for s in d],
+        }
+        experiment.write_proposals(tabulate(methods, [problem]), gpu="h100-sxm", budget=1, models=["none"])
+    run(first, ScriptedRunner())
+    export_table(read_measurements([first.results], ["screen"]), second.earlier_screen)
+    run(second, ScriptedRunner())
+    assert set(read_measurements([second.results], ["screen"])["config"]) == {DEFAULT_CUBLAS, narrow(7)}
+    assert score(second).of("ours")["best_us"].tolist() == [12]
+
+
 def test_speed_ups_are_geometric_means_with_intervals():
     result = with_interval(pd.Series([0.5, 2.0] * 50 + [math.nan]), geometric=True)
     assert 0.8 < result["low"] < result["mean"] == 1 < result["high"] < 1.25
@@ -66,13 +82,13 @@ def test_a_problem_that_the_model_has_seen_is_refused():
     model = load_model()
     m, n, k = model.sizes[0].tolist()
     with pytest.raises(GemmpickError, match=r"trained on the \(N, K\) pair"):
-        standard_methods([model], [make_problem(m + 1, n, k)], 1, with_nvmmh=False)
+        standard_methods([model], [make_problem(m + 1, n, k)], Options(), with_nvmmh=False)
 
 
 def test_every_method_proposes_valid_kernels_within_its_budget():
     pytest.importorskip("nvMatmulHeuristics")
     problems = read_problems(REFERENCE_SUITE)[::8]
-    proposals = tabulate(standard_methods([load_model()], problems, 8), problems)
+    proposals = tabulate(standard_methods([load_model()], problems, Options(top_k=8)), problems)
     assert list(proposals["method"].unique()) == ["mlp", "analytical", "fixed", "random", NVMMH, CUBLAS]
     for (problem, method), rows in proposals.query("method != @CUBLAS").groupby(
         ["problem", "method"], sort=False

@@ -72,7 +72,7 @@ def test_training_and_serving_get_the_same_finite_features(m, n, k):
 
 def measurements(**columns):
     configs = [parse_config(NARROW | {"stages": stages}) for stages in (2, 3, 4)]
-    shared = {"problem": make_problem(8, 64, 64), "gpu": "h100-sxm", "protocol": "sweep-1", "launches": 20}
+    shared = {"problem": make_problem(8, 64, 64), "gpu": "h100-sxm", "protocol": "sweep-2", "launches": 20}
     return pd.DataFrame(
         shared
         | {"config": configs, "status": "ok", "us": 10.0, "spaced_us": 12.0, "anchor_us": 20.0}
@@ -86,6 +86,12 @@ def test_labels_are_corrected_for_clock_drift_and_a_failure_is_never_one():
     )
     np.testing.assert_allclose(rows["us"], [10, 10, np.nan])
     assert rows["faulty"].tolist() == [False, False, True]
+
+
+def test_labels_from_the_first_timer_lose_its_offsets():
+    new, old = (labelled(measurements(protocol=protocol)) for protocol in ("sweep-2", "sweep-1"))
+    columns = ["us", "spaced_us", "cublas_us"]
+    np.testing.assert_allclose(new[columns] - old[columns], [[0.3, 0.97, 0.35]] * 3)
 
 
 def test_training_leaves_out_the_pairs_that_evaluation_has():

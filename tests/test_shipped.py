@@ -28,9 +28,13 @@ def test_no_suite_pair_is_in_the_training_data_or_the_model(training_data):
 
 def test_the_training_data_is_real_and_of_the_stated_size(training_data):
     timed = training_data[training_data["status"] == "ok"]
-    assert 150_000 <= len(timed) <= 4_900_000 / 20
+    assert 150_000 <= sum(config.backend == "cutlass" for config in timed["config"]) <= 4_900_000 / 20
     assert len(sound_kernels([TRAINING_DATA])) >= 400
-    assert timed["problem"].nunique() == (timed["config"] == DEFAULT_CUBLAS).sum() >= 1500
+    assert (
+        timed["problem"].nunique()
+        == timed.loc[timed["config"] == DEFAULT_CUBLAS, "problem"].nunique()
+        >= 1500
+    )
     assert set(timed["device_name"]) == {"NVIDIA H100 80GB HBM3"}
     assert sum(path.stat().st_size for path in DATASETS.rglob("*")) < 20e6
 
@@ -42,12 +46,13 @@ def test_the_model_was_trained_on_that_data(training_data):
 
 
 def test_the_published_experiments_are_of_this_model():
-    for name in ("reference", "held_out"):
-        proposals, facts = Experiment(DATASETS / "eval" / name).read_proposals()
+    for folder in (DATASETS / "eval").iterdir():
+        proposals, facts = Experiment(folder).read_proposals()
         assert facts["models"][0] == load_model().name
-        first = proposals.query("method == 'mlp' and budget == 1")
+        first = proposals.query("method in ('mlp', 'verified') and budget == 1")
         same = [
-            gemmpick.select(p.m, p.n, p.k).best.config == c
+            gemmpick.select(p.m, p.n, p.k, constant_b=p.constant_b, backends=facts["backends"]).best.config
+            == c
             for p, c in zip(first["problem"], first["config"], strict=True)
         ]
         assert np.mean(same) > 0.98  # another BLAS may break a near tie the other way

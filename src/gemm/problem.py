@@ -97,5 +97,15 @@ def parse_problem(given: Mapping[str, object]) -> Problem:
     )
 
 
+def resized(p: Problem, m: object, n: object, k: object) -> Problem:
+    """The same kind of problem with other sizes, and packed."""
+    sizes = {"m": integer("M", m), "n": integer("N", n), "k": integer("K", k)}
+    lda, ldb, ldd = map(sizes.__getitem__, contiguous_sizes(p.layout).values())
+    return Problem(
+        sizes["m"], sizes["n"], sizes["k"], p.dtype, p.layout, p.out_dtype, p.batch, lda, ldb, ldd,
+        p.epilogue, p.scaling, p.fast_accum, p.constant_b,
+    )  # fmt: skip
+
+
 def make_problem(m: int, n: int, k: int, **others: object) -> Problem:
     return parse_problem({"m": m, "n": n, "k": k, **others})

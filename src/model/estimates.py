@@ -130,9 +130,9 @@ class Estimator:
             one, tile_k, stages, blocks_per_sm, sms, swizzle, split_k, streams, m_first_bias, banded_bias,
             output_us, fixed_us, part_us, exposed, refill_us,
         ) = constants[11:]  # fmt: skip
-        sizes = np.empty((3, len(one)), dtype=np.float32)
-        sizes[0], sizes[1], sizes[2] = m, n, k
-        sides, depth = sizes[:2], sizes[2]
+        sizes = np.empty((5, len(one)), dtype=np.float32)
+        sizes.T[:] = np.array((m, n, k, k * self.in_bytes, 1.0 * m * n * self.out_bytes), dtype=np.float32).T
+        sides, depth, row_bytes, output_bytes = sizes[:2], sizes[2], sizes[3], sizes[4]
 
         exact_tiles = sides / tile
         tiles = np.ceil(exact_tiles)
@@ -158,7 +158,6 @@ class Estimator:
         resident = np.minimum(blocks_per_sm, waves)
 
         # Each operand is loaded from L2 once per cluster along the other side.
-        row_bytes = depth * self.in_bytes
         a_bytes, b_bytes = sides[0] * row_bytes, sides[1] * row_bytes
         l2_bytes = a_bytes * clusters[1] + b_bytes * clusters[0]
         if (straddles := k * self.in_bytes % 32 != 0) is not False:  # true, or an array
@@ -173,7 +172,6 @@ class Estimator:
             sweep_bytes, dram_bytes = np.where(overflows, swept, sweep_bytes), dram_bytes + again
 
         real = np.minimum(sides, tile)
-        output_bytes = 1.0 * m * n * self.out_bytes
         amounts = (
             sm_steps,
             sm_steps * (real[0] + real[1]),
@@ -185,7 +183,7 @@ class Estimator:
         store_us = real[0] * real[1] * output_us
         epilogue_us = store_us + (store_us + refill_us) * exposed * (waves - one)
         # The units overlap, but not perfectly: the 4-norm is a little above the largest.
-        overlapped_us = np.sqrt(np.sqrt(_SUM_BOUNDS @ np.square(np.square(bound_us, dtype=np.float64))))
+        overlapped_us = np.sqrt(np.sqrt(_SUM_BOUNDS.dot(np.square(np.square(bound_us, dtype=np.float64)))))
         us = fixed_us + part_us * k_parts + overlapped_us.astype(np.float32) + epilogue_us
         return Estimate(
             tiles, exact_tiles / padded, tiles[0] * tiles[1] / tile_count, k_steps, k_parts, blocks,

@@ -79,7 +79,9 @@ def _shortlist(
         excess = np.minimum(own - own_best, _HOPELESS)
         columns = greedy_cover(excess, _SHORTLIST_SIZES[1])
         loss = np.minimum.accumulate(excess[:, columns], axis=1).mean(axis=0)
-        columns = columns[: max(_SHORTLIST_SIZES[0], round(_SPARE * np.count_nonzero(loss > loss[-1] + 1e-5)))]
+        columns = columns[
+            : max(_SHORTLIST_SIZES[0], round(_SPARE * np.count_nonzero(loss > loss[-1] + 1e-5)))
+        ]
         chosen, excess = [entrants[column] for column in columns], excess[:, columns]
         care = (0.05 + np.exp(-excess / 0.1)) * np.isfinite(own[:, columns]) + 1e-3
         hardware = Candidates(chosen).hardware(probes[0].family)

@@ -25,7 +25,7 @@ from .store import Model
 from .whole_space import search
 
 MAX_CANDIDATES = 10_000
-_FAVOURITES = 12  # of a shortlist, that the scout hands to the ranker
+_FAVOURITES = 16  # of a shortlist, that the scout hands to the ranker
 _FINDS = 500  # of the whole space, that one member hands to the ensemble
 # The best-looking of 200,000 unmeasured kernels is partly the model's luckiest error, so one of them must
 # be predicted this much faster than the catalogue's to displace it.
