@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXPERIMENTS := reference_constant_b reference_cutlass held_out whole_space reference_triton reference_tile
 
 .PHONY: run test lint model report
 
@@ -24,8 +25,7 @@ model: .venv/installed
 
 # Rebuilds the published report from datasets/eval.
 report: .venv/installed
-	$(BIN)/gemmpick eval report --dir datasets/eval/reference --dir datasets/eval/held_out \
-		--dir datasets/eval/whole_space --out docs/report.html --plot docs/speedup.png
+	$(BIN)/gemmpick eval report $(EXPERIMENTS:%=--dir datasets/eval/%) --out docs/report.html --plot docs/speedup.png
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,61 +1,75 @@
-"""What the headline figures rest on, from the published experiments."""
+"""Figures from the published experiments that the report does not show."""
 
-from dataclasses import replace
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 
 import gemmpick
 from gemmpick.autotuner.datasets import DATASETS, REFERENCE_SUITE, read_measurements
-from gemmpick.eval.experiment import CUBLAS, Experiment
+from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS
+from gemmpick.eval.experiment import CUBLAS, NVMMH, Experiment
 from gemmpick.eval.scores import score, with_interval
-from gemmpick.model.store import load_model
+from gemmpick.eval.stages import STYLES, fastest
+from gemmpick.gemm.bands import BAND_NAMES, band_of
 
 SHORT_US = 30
 
 
 def mean(ratios):
-    return f"{with_interval(ratios, geometric=True)['mean']:.3f}×"
+    return "{mean:.3f}× ({low:.3f}-{high:.3f})".format(**with_interval(ratios, geometric=True))
+
+
+def default_pick():
+    """The pick across all back ends, which was fixed before the screen, in the screen's one round."""
+    experiment, cutlass = (
+        Experiment(DATASETS / "eval/reference"),
+        score(Experiment(DATASETS / "eval/reference_cutlass")),
+    )
+    screen = read_measurements([experiment.earlier_screen]).dropna(subset="spaced_us")
+    picks = experiment.read_proposals()[0].query("method == 'mlp'").merge(screen, on=["problem", "config"])
+    cublas = picks[["problem"]].merge(screen[screen["config"] == DEFAULT_CUBLAS])
+    assert list(picks["problem"]) == list(cutlass.of(NVMMH)["problem"])
+    print(f"{len(picks)} default picks:", dict(Counter(config.backend for config in picks["config"])))
+    for style in STYLES:
+        ratios = cublas[style] / picks[style]
+        bands = np.exp(np.log(ratios).groupby([band_of(p.m) for p in picks["problem"]]).mean())
+        print(
+            f"  {style} over cuBLASLt: {mean(ratios)};",
+            *(f"{BAND_NAMES[i]}: {x:.2f};" for i, x in bands.items()),
+        )
+        print(f"    {(ratios < 0.95).sum()} below 0.95, and the worst is {ratios.min():.2f}")
+        print(
+            "    over nvMatmulHeuristics, through cuBLASLt:",
+            mean(ratios * cutlass.speedups(NVMMH, style, CUBLAS)),
+        )
+    best = picks[["problem"]].merge(fastest(screen, "us", 1))
+    print(f"  mean regret {(1 - best['us'] / picks['us']).mean():.2%}")
+    for style in STYLES:
+        print(
+            f"  cuBLASLt's {style} in that round over 7 rounds:",
+            mean(cublas[style] / cutlass.of(CUBLAS)[style]),
+        )
 
 
 def timer_offset():
     """The suite's own cuBLASLt times come from another timer, in the same order as the experiment's."""
-    scores, recorded = score(Experiment(DATASETS / "eval/reference")), pd.read_csv(REFERENCE_SUITE)
-    ours, cublas, short = scores.of(scores.subject), scores.of(CUBLAS), recorded["cublas_us"] < SHORT_US
-    offset = (cublas["us"] - recorded["cublas_us"])[short].median()
-    spaced_offset = (cublas["spaced_us"] - recorded["cublas_spaced_us"])[short].median()
-    print(f"our timer reads cuBLASLt {offset:.2f} µs higher back to back, and {spaced_offset:.2f} µs spaced")
-    print("  back to back, with that taken from cuBLASLt alone:", mean((cublas["us"] - offset) / ours["us"]))
-    both = (cublas["spaced_us"] - spaced_offset) / (ours["spaced_us"] - spaced_offset)
-    print("  spaced, with that taken from both:", mean(both))
-
-
-def held_out():
-    experiment, catalogue = Experiment(DATASETS / "eval/held_out"), load_model().catalogue
-    scores = score(experiment)
-    picks = scores.of(scores.subject)
-    late = picks[["problem"]].assign(config=[replace(c, early_launch=False) for c in picks["config"]])
-    timed = late.merge(read_measurements([experiment.results], ["trial"]))
-    print(
-        f"{len(timed)} held-out picks without early_launch, over cuBLASLt:",
-        mean(timed["anchor_us"] / timed["us"]),
+    cublas, recorded = (
+        score(Experiment(DATASETS / "eval/reference_cutlass")).of(CUBLAS),
+        pd.read_csv(REFERENCE_SUITE),
     )
+    for style in STYLES:
+        offset = (cublas[style] - recorded[f"cublas_{style}"])[recorded["cublas_us"] < SHORT_US].median()
+        print(f"our timer less the suite's, for cuBLASLt's {style}: {offset:.2f} µs")
 
-    predicted = np.array([gemmpick.select(p.m, p.n, p.k).predicted_cublas_us for p in picks["problem"]])
-    print(
-        f"median error of predicted_cublas_us: {np.abs(predicted / scores.of(CUBLAS)['us'] - 1).median():.1%}"
-    )
 
-    pairs = zip(picks["problem"], picks["best_config"], strict=True)
-    missed = np.array([best not in catalogue.shortlist(catalogue.range_of(p.m)) for p, best in pairs])
-    share = picks["regret"][missed].sum() / picks["regret"].sum()
-    print(f"the best is off the shortlist in {missed.mean():.0%} of problems, with {share:.0%} of the regret")
-    print(
-        "regret by M:",
-        *(f"{band}: {r:.1%};" for band, r in picks.groupby("band", sort=False)["regret"].mean().items()),
-    )
+def cublas_prediction():
+    cublas = score(Experiment(DATASETS / "eval/held_out")).of(CUBLAS)
+    predicted = np.array([gemmpick.select(p.m, p.n, p.k).predicted_cublas_us for p in cublas["problem"]])
+    print(f"median error of predicted_cublas_us: {np.abs(predicted / cublas['us'] - 1).median():.1%}")
 
 
 if __name__ == "__main__":
+    default_pick()
     timer_offset()
-    held_out()
+    cublas_prediction()

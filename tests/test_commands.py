@@ -78,7 +78,7 @@ def test_evaluation_from_proposals_to_a_report(tmp_path):
 def test_a_fresh_clone_shows_the_shipped_measurements(tmp_path):
     output = gemmpick_command("best", 4096, 4096, 4096, program=QUERY, cwd=tmp_path)
     assert "cublaslt" in output
-    assert "cutlass_" in output
+    assert "cuda_" in output
     assert not list(tmp_path.iterdir())
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from gemmpick.autotuner.datasets import HELD_OUT_SUITE, REFERENCE_SUITE
+from gemmpick.backends.cuda.config import CudaConfig
+from gemmpick.backends.triton.config import TritonConfig
 from gemmpick.gemm.bands import band_of
 from gemmpick.gemm.errors import GemmpickError
 from gemmpick.gemm.gpu import H100_SXM
@@ -13,6 +15,7 @@ from gemmpick.model.estimates import Estimator
 from gemmpick.model.store import load_model
 from gemmpick.planning.plans import Choices, make_plan
 from gemmpick.planning.pools import promising_kernels
+from gemmpick.planning.sampling import Pool
 from gemmpick.planning.shape_files import pairs_in, read_problems
 from gemmpick.planning.shapes import held_out_shapes, training_shapes
 
@@ -120,3 +123,12 @@ def test_unclear_tables_name_the_cause(tmp_path, content, message):
     (tmp_path / "shapes.csv").write_bytes(content)
     with pytest.raises(GemmpickError, match=message):
         read_problems(tmp_path / "shapes.csv")
+
+
+def test_a_pool_serves_every_problem_that_one_of_its_kernels_can_run():
+    deep = CudaConfig(tile_m=64, tile_n=8, tile_k=256, stages=3, split_k=8, swap_ab=True)
+    shallow = make_problem(4, 304, 392)
+    assert [c.kernel for c in Pool([deep], H100_SXM, shallow.family).one_launch_each(shallow)] == [deep]
+    aligned = TritonConfig(tile_m=64, tile_n=64, tile_k=64, stages=3)
+    with pytest.raises(GemmpickError, match="no kernel of the pool can run 4x303x392"):
+        Pool([aligned], H100_SXM, shallow.family).distinct_rows(make_problem(4, 303, 392))

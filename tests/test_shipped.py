@@ -66,4 +66,4 @@ def test_regret_of_rank_on_the_reference_timings(reference_timings):
         )
         assert not ranking.rejected
         regrets.append(1 - rows["us"].min() / rows["us"].iloc[ranking.ranked[0].index])
-    assert np.mean(regrets) <= 0.03
+    assert np.mean(regrets) <= 0.02

@@ -38,12 +38,14 @@ class Pool:
         default_order = ~h.persistent | (h.raster == BANDED) | ((h.raster == 0) & (h.swizzle == 1))
         several_waves = estimate.tiles.prod(axis=0) > self.estimator.sms
         useful = default_order | (several_waves & (estimate.tiles.min(axis=0) > 1) & (h.raster != 0))
-        useful &= (h.split_k <= estimate.k_steps) & (~h.early_b | problem.constant_b)
+        useful &= ~h.early_b | problem.constant_b
         if (unfit := self.candidates.unfit(problem)) is not None:
             useful[unfit] = False
         if not useful.any():
-            raise GemmpickError(f"no kernel of the pool suits {problem}: choose another pool or back end")
-        return np.flatnonzero(useful)
+            raise GemmpickError(f"no kernel of the pool can run {problem}: choose another pool or back end")
+        # More parts than K has steps is valid, and worth timing only if the pool has nothing else.
+        sensible = useful & (h.split_k <= estimate.k_steps)
+        return np.flatnonzero(sensible if sensible.any() else useful)
 
     def one_launch_each(self, problem: Problem) -> list[Config]:
         """Every kernel, launched early and in the default order unless the estimate favours another."""
