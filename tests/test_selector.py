@@ -52,7 +52,9 @@ def test_warnings_say_what_was_not_measured():
     assert ["outside the measured range" in w for w in gemmpick.select(10**7, 8192, 64).warnings] == [
         True,
         False,
+        False,
     ]
+    assert "times the work of the largest" in gemmpick.select(20000, 20000, 20000).warnings[0]
 
 
 SIZE = st.integers(1, 2**11) | st.integers(1, 2**28 - 1)

@@ -16,6 +16,7 @@ class Caveats:
         self._size_limits = list(
             zip("MNK", model.sizes.min(axis=0).tolist(), model.sizes.max(axis=0).tolist(), strict=True)
         )
+        self._largest_product = float(model.sizes.prod(axis=1, dtype=float).max())
         self._of_family: dict[Family, list[str]] = {}
 
     def __call__(self, problem: Problem, gpu: Gpu) -> tuple[str, ...]:
@@ -38,6 +39,8 @@ class Caveats:
         for (name, low, high), size in zip(self._size_limits, (problem.m, problem.n, problem.k), strict=True):
             if not low <= size <= high:
                 warnings.append(f"{name} = {size} lies outside the measured range, {low} to {high}")
+        if (times := problem.m * problem.n * problem.k / self._largest_product) > 2:
+            warnings.append(f"the product has {times:.3g} times the work of the largest that was measured")
         in_bytes = (problem.m + problem.n) * problem.k * ELEMENT_BYTES[problem.dtype]
         if in_bytes + problem.m * problem.n * ELEMENT_BYTES[problem.out_dtype] > gpu.memory_bytes:
             warnings.append(f"the operands do not fit in the memory of one {gpu.name}")

@@ -15,7 +15,7 @@ _INPUTS = PROBLEM_ROWS
 _FLOOR = FEATURES.index("log_floor_us")
 _WIDTH = 384
 _BANDWIDTH = 0.3
-_PENALTY = 30.0
+_PENALTY = 2.0
 
 
 class CublasPredictor:
@@ -24,7 +24,7 @@ class CublasPredictor:
 
     def _basis(self, features: Array) -> Array:
         inputs = np.minimum(np.maximum(features[..., _INPUTS], self.arrays["low"]), self.arrays["high"])
-        return np.cos(inputs @ self.arrays["directions"] + self.arrays["phases"])
+        return np.tanh(inputs.dot(self.arrays["directions"]) + self.arrays["phases"])
 
     def log_us(self, features: Array) -> Array:
         """From any candidate's features, which lie along the last axis."""
@@ -39,7 +39,9 @@ def fit_cublas(features: Array, log_us: Array) -> CublasPredictor:
     random = np.random.default_rng(0)
     inputs, log_ratio = features[:, _INPUTS], log_us - features[:, _FLOOR]
     directions = random.normal(0, _BANDWIDTH, (inputs.shape[1], _WIDTH)) / standardiser(inputs)[1][:, None]
-    arrays = {"directions": directions, "phases": random.uniform(0, 2 * np.pi, _WIDTH)}
+    # Each function is a soft step through one of the examples. Steps stay level beyond the data.
+    centres = inputs[random.integers(len(inputs), size=_WIDTH)]
+    arrays = {"directions": directions, "phases": -(centres * directions.T).sum(axis=1)}
     arrays |= {"low": inputs.min(axis=0), "high": inputs.max(axis=0)}
     basis, weights = CublasPredictor(arrays)._basis(features), np.ones(len(features))
     # cuBLASLt now and then picks a poor kernel. Reweighting keeps those problems from pulling the rest.
