@@ -37,7 +37,7 @@ def _of_measured(timed: pd.DataFrame, sizes: Array, gpu: Gpu, family: Family) ->
     codes, configs = pd.factorize(timed["config"])
     extractor = Extractor(Candidates(list(configs)).hardware(family), gpu, family)
     group = timed["group"].to_numpy()
-    return *extractor(*sizes[group].T, codes), group
+    return *extractor(*sizes[group].T, rows=codes), group
 
 
 def _of_whole_space(
@@ -47,9 +47,9 @@ def _of_whole_space(
     estimator, rows = Estimator(space, gpu, family), []
     for problem in sizes.tolist():
         drawn = random.integers(len(space), size=_DRAWN)
-        rows.append(random.choice(drawn[estimator(*problem, drawn).us.argsort()[: 8 * _KEPT]], _KEPT))
+        rows.append(random.choice(drawn[estimator(*problem, rows=drawn).us.argsort()[: 8 * _KEPT]], _KEPT))
     group = np.repeat(np.arange(len(sizes)), _KEPT)
-    return *Extractor(space, gpu, family)(*sizes[group].T, np.concatenate(rows)), group
+    return *Extractor(space, gpu, family)(*sizes[group].T, rows=np.concatenate(rows)), group
 
 
 def _lessons(timed: pd.DataFrame, gpu: Gpu) -> Iterator[Lesson]:

@@ -119,7 +119,7 @@ class Estimator:
             dtype=np.float32,
         )  # fmt: skip
 
-    def __call__(self, m: Any, n: Any, k: Any, rows: Array | None = None) -> Estimate:
+    def __call__(self, m: Any, n: Any, k: Any, *, rows: Array | None = None) -> Estimate:
         """Of all candidates, or of `rows`. Sizes are integers, or an array with one per candidate.
 
         A pick's time is mostly NumPy's cost per call here, which is lowest between arrays of one shape.

@@ -87,9 +87,9 @@ class Extractor:
         )
         self._fixed = np.array([*config, *resources], dtype=np.float32)
 
-    def __call__(self, m: Any, n: Any, k: Any, rows: Array | None = None) -> tuple[Array, Array]:
+    def __call__(self, m: Any, n: Any, k: Any, *, rows: Array | None = None) -> tuple[Array, Array]:
         """The features, and the log of the analytical time. The arguments are the Estimator's."""
-        at = self.estimator(m, n, k, rows)
+        at = self.estimator(m, n, k, rows=rows)
         matrix = np.empty((len(FEATURES), len(at.us)), dtype=np.float32)
         matrix[:_FIRST_PROBLEM] = self._fixed if rows is None else self._fixed.take(rows, axis=1)
         matrix[PROBLEM_ROWS] = self._of_problem(m, n, k)

@@ -138,7 +138,7 @@ class Selector:
 
         def describe(group: Array) -> tuple[list[Config], Array, Array]:
             configs = [shortlist.candidates.configs[row] for row in group.tolist()]
-            return configs, *shortlist.extractor(problem.m, problem.n, problem.k, group)
+            return configs, *shortlist.extractor(problem.m, problem.n, problem.k, rows=group)
 
         return self._ranked_in_groups(describe, rows, top_k)
 
