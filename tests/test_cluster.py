@@ -4,6 +4,7 @@ import os
 import re
 import sqlite3
 import subprocess
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -13,7 +14,8 @@ from gemmpick.autotuner.datasets import TRAINING_DATA, export_table, read_measur
 from gemmpick.autotuner.merging import merge
 from gemmpick.autotuner.records import FINAL, OK, SWEEP, Device, Outcome
 from gemmpick.autotuner.registry import Registry, Result, Task
-from gemmpick.autotuner.shards import Shard, checkpoint_folder, checkpoints_of
+from gemmpick.autotuner.shards import LocalCopy, Shard, checkpoint_folder, checkpoints_of
+from gemmpick.autotuner.slurm import own_job
 from gemmpick.backends.frames import configs_by_problem
 from gemmpick.gemm.errors import GemmpickError
 from gemmpick.gemm.problem import make_problem
@@ -168,3 +170,26 @@ def test_a_sweep_on_slurm_builds_each_kernel_once_and_resumes_when_pre_empted(pl
     assert_complete(options[1], rows)
     with Registry(options[1]) as registry:
         assert (registry.builds()["registers"] > 0).sum() == 6
+
+
+def test_a_job_requeues_only_itself():
+    assert own_job({"SLURM_JOB_ID": "7"}) == "7"
+    assert own_job({"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "1"}) == "7_1"
+
+
+def test_a_retried_success_replaces_a_failure_in_either_order(tmp_path):
+    failed, retried = measured(tmp_path / "failed.db", 5.0), measured(tmp_path / "retried.db", 6.0)
+    with closing(sqlite3.connect(failed)) as connection, connection:
+        connection.execute("UPDATE measurements SET status = 'crash', us = NULL")
+    assert [merge(retried, failed), merge(failed, retried), merge(failed, retried)] == [0, 1, 0]
+    assert read_measurements([failed])["us"].tolist() == read_measurements([retried])["us"].tolist() == [6.0]
+
+
+def test_a_damaged_checkpoint_is_named_and_the_others_are_merged(tmp_path):
+    target = measured(tmp_path / "target.db", 5.0)
+    measured(checkpoint_folder(target) / "shard-1-of-2.db", 7.0, gpu="h200")
+    (checkpoint_folder(target) / "shard-0-of-2.db").write_text("cut short" * 99)
+    assert "shard-0-of-2.db was not merged" in gemmpick_command("db", "merge", "--db", target, status=1)
+    assert len(read_measurements([target])) == 2
+    with pytest.raises(GemmpickError, match=r"copy of .*shard-0-of-2\.db"):
+        LocalCopy(target, Shard(0, 2), tmp_path)

@@ -132,3 +132,12 @@ def test_a_pool_serves_every_problem_that_one_of_its_kernels_can_run():
     aligned = TritonConfig(tile_m=64, tile_n=64, tile_k=64, stages=3)
     with pytest.raises(GemmpickError, match="no kernel of the pool can run 4x303x392"):
         Pool([aligned], H100_SXM, shallow.family).distinct_rows(make_problem(4, 303, 392))
+
+
+def test_a_problem_gets_the_back_ends_that_take_it():
+    problems, choices = (
+        [make_problem(1, 50257, 768), make_problem(1, 512, 768)],
+        Choices(backends=("tile", "triton")),
+    )
+    plan = make_plan(problems, choices, H100_SXM, load_model())
+    assert [{config.backend for config in plan[p]} for p in problems] == [{"triton"}, {"tile", "triton"}]

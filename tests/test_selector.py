@@ -1,6 +1,6 @@
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from helpers import COOPERATIVE, NARROW, ScriptedRunner, narrow
@@ -13,6 +13,7 @@ from gemmpick.autotuner.registry import Registry, Result
 from gemmpick.autotuner.sweep import Settings, run_sweep
 from gemmpick.backends import BACKENDS
 from gemmpick.backends.cache import BuildCache
+from gemmpick.backends.cuda.config import CudaConfig
 from gemmpick.backends.rules import BIAS_EPILOGUES
 from gemmpick.gemm.gpu import GPUS
 from gemmpick.gemm.problem import LAYOUTS
@@ -232,3 +233,23 @@ def test_a_pick_loads_neither_torch_nor_cuda():
     script = "import sys, gemmpick; gemmpick.select(8, 8, 8); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert not loaded & {"torch", "cuda", "triton", "xgboost", "pandas", "sqlalchemy"}
+
+
+def test_measurements_under_constant_b_serve_without_it_unless_they_load_b_early(tmp_path):
+    plain = CudaConfig(tile_m=64, tile_n=16, tile_k=64, stages=5)
+    early, promised = (
+        replace(plain, stages=4, early_b=True),
+        gemmpick.select(16, 64, 64, constant_b=True).problem,
+    )
+    with Registry(tmp_path / "registry.db", create=True) as registry:
+        registry.add_plan("tuned", {promised: [plain, early]})
+        run_sweep(registry, [], [ScriptedRunner()], BuildCache(tmp_path), Settings())
+    picks = [gemmpick.select(16, 64, 64, db=registry.path, constant_b=b).best.config for b in (False, True)]
+    assert picks == [plain, early]
+
+
+def test_too_large_a_problem_names_its_largest_size_and_the_limit():
+    with pytest.raises(gemmpick.InputError, match=r"^M: .*31 bits"):
+        gemmpick.select(2**25, 2**21, 50257)
+    with pytest.raises(gemmpick.InputError, match=r"^K: .*31 bits"):
+        gemmpick.select(8, 8, 2**28, backends=["tile"])

@@ -119,6 +119,7 @@ def test_the_token_guards_all_but_the_page_and_the_health_check():
         for header in (b"", b"Bearer", b"Bearer sesame", "Basic sésame".encode()):
             assert guarded.post("/select", json=SQUARE, headers={"Authorization": header}).status_code == 401
         assert guarded.get("/metrics").status_code == 401
+        assert guarded.get("/openapi.json").json()["security"] == [{"token": []}]
         assert {guarded.get(path).status_code for path in ("/", "/page/page.js", "/healthz")} == {200}
     with TestClient(
         create_app(load_selector(), token="sesame"), headers={"Authorization": "bearer sesame"}

@@ -1,6 +1,7 @@
 """A registry's checked measurements, for the selector to prefer to the model's guesses."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ..backends import BACKENDS
@@ -28,21 +29,25 @@ class MeasuredPicks:
 
     def __call__(self, problem: Problem, gpu: Gpu) -> tuple[list[tuple[Config, float]], tuple[str, ...]]:
         """Best first by the geometric mean of both styles. One that ever failed here is left out."""
-        if not self._registry.knows(problem):
+        if not self._registry.path.exists():
+            raise GemmpickError(f"the registry {self._registry.path} is gone")
+        # The promise changes which kernels are allowed, and not how fast any of them is.
+        alike = [replace(problem, constant_b=promise) for promise in (False, True)]
+        if not any(map(self._registry.knows, alike)):
             return [], ()
         rows = self._registry.measurements(sizes=(problem.m, problem.n, problem.k))
         ours = rows["config"].map(lambda config: config.backend in BACKENDS).astype(bool)
-        rows = rows[ours & (rows["problem"] == problem)]
+        rows = rows[ours & rows["problem"].isin(alike)]
         here = rows[rows["gpu"] == gpu.name]
         warnings = set()
         if len(rows) and here.empty:
             others = ", ".join(sorted(rows["gpu"].unique()))
             warnings.add(f"measurements were not used: they are from {others}, and the GPU is {gpu.name}")
         failed = set(here.loc[here["status"] != OK, "config"])
-        timed = here[here["spaced_us"].notna() & ~here["protocol"].str.startswith(SCREEN.kind)]
+        timed = here[here["launches"].gt(1).fillna(False) & ~here["protocol"].str.startswith(SCREEN.kind)]
         best: dict[Config, float] = {}
         stale: dict[Config, str] = {}
-        ordered = timed.iloc[(timed["us"] * timed["spaced_us"]).argsort()]
+        ordered = timed.iloc[(timed["us"] * timed["spaced_us"].fillna(timed["us"])).argsort()]
         for config, us, toolchain in zip(ordered["config"], ordered["us"], ordered["toolchain"], strict=True):
             if mismatch := self._mismatch(toolchain):
                 stale[config] = mismatch

@@ -8,6 +8,7 @@ from ..gemm.errors import GemmpickError
 from ..gemm.problem import PROBLEM_FIELDS
 from .database import Database
 from .progress import mark_finished
+from .records import OK
 from .schema import PROVENANCE_FIELDS, builds, counters, finished, measurements, metadata, plan_items, plans
 
 # Each registry numbers these rows in its own way. The columns named here identify them in both.
@@ -21,6 +22,8 @@ _NUMBERED = {
 
 def merge(target: Path, source: Path) -> int:
     """One transaction, which may be repeated. Returns how many measurements were new."""
+    if source.is_file() and not source.stat().st_size:
+        raise GemmpickError(f"{source} is empty, and not a registry")
     Database(source, create=False).close()  # refuses what is no registry, and upgrades an old one
     database = Database(target, create=True)
     try:
@@ -57,7 +60,12 @@ def _copy(connection: Connection, table: Table) -> int:
             joins.append(f"CROSS JOIN other.{name}s their_{name} ON their_{name}.id = source.{column}")
             joins.append(f"CROSS JOIN main.{name}s our_{name} ON {same}")
         values.append(f"our_{name}.id" if name in _NUMBERED else f'source."{column}"')
+    on_conflict = "NOTHING"
+    if table is measurements:  # a failure that was retried
+        assignments = ", ".join(f"{column} = excluded.{column}" for column in columns)
+        on_conflict = f"UPDATE SET {assignments} WHERE status != '{OK}' AND excluded.status = '{OK}'"
     return connection.exec_driver_sql(
-        f"INSERT OR IGNORE INTO main.{table.name} ({', '.join(columns)}) "
-        f"SELECT {', '.join(values)} FROM other.{table.name} source {' '.join(joins)}"
+        f"INSERT INTO main.{table.name} ({', '.join(columns)}) "
+        f"SELECT {', '.join(values)} FROM other.{table.name} source {' '.join(joins)} "
+        f"WHERE true ON CONFLICT DO {on_conflict}"
     ).rowcount

@@ -158,8 +158,14 @@ def merge(
     ]
     if not paths:
         raise GemmpickError(f"there is nothing to merge: {target} has no shards, and no registry was named")
+    refusals = []
     for path in paths:
-        print(f"{path}: {merging.merge(target, path)} new measurements")
+        try:
+            print(f"{path}: {merging.merge(target, path)} new measurements")
+        except GemmpickError as error:
+            refusals.append(f"{path} was not merged: {error}")
+    if refusals:
+        raise GemmpickError("\n".join(refusals))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from threading import Event, Lock, Thread
 
 from ..gemm.errors import GemmpickError, InputError
 from ..gemm.files import replacing
+from .database import Database
 from .merging import merge
 from .registry import Registry, Task
 
@@ -53,8 +54,13 @@ class LocalCopy:
         for suffix in ("", "-wal"):
             if Path(f"{shared}{suffix}").exists():
                 shutil.copyfile(f"{shared}{suffix}", f"{self.path}{suffix}")
-        if self.checkpoint.exists():
-            merge(self.path, shutil.copyfile(self.checkpoint, scratch / "earlier.db"))
+        copied = shared
+        try:
+            Database(self.path, create=False).close()
+            if (copied := self.checkpoint).exists():
+                merge(self.path, shutil.copyfile(copied, scratch / "earlier.db"))
+        except GemmpickError as error:
+            raise GemmpickError(f"the copy of {copied} cannot be used: {error}") from error
 
     def save(self) -> None:
         """A kill at any moment leaves the last whole checkpoint in place."""

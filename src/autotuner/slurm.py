@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +32,14 @@ def _stop(number: int, _frame: object) -> None:
     raise _Stopped(number)
 
 
+def own_job(environment: Mapping[str, str]) -> str:
+    """A lone shard is no array. In an array, one task's plain id would stand for all of them."""
+    in_array = "SLURM_ARRAY_TASK_ID" in environment
+    return ("{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}" if in_array else "{SLURM_JOB_ID}").format_map(
+        environment
+    )
+
+
 def run_shard(run: Run, cache: str) -> None:
     """Slurm sends SIGTERM when it pre-empts a job, and SIGUSR2 shortly before its time runs out."""
     os.environ["GEMMPICK_CACHE"] = cache
@@ -42,10 +51,7 @@ def run_shard(run: Run, cache: str) -> None:
         print("stopped, with a checkpoint saved", flush=True)
         # After SIGTERM, Slurm itself decides between requeueing and cancelling.
         if stopped.args[0] == signal.SIGUSR2:
-            subprocess.run(
-                ["scontrol", "requeue", "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)],
-                check=True,
-            )
+            subprocess.run(["scontrol", "requeue", own_job(os.environ)], check=True)
         raise SystemExit(1) from None
 
 
@@ -60,11 +66,10 @@ def submit(run: Run, shards: int, cluster: Cluster) -> dict[str, str]:
         "eval": {"partition": cluster.gpu_partition, "cpus_per_task": 2, "gres": f"gpu:{run.num_gpus or 1}"},
     }
     arrays: dict[str, str] = {}
+    kind = "aftercorr" if shards > 1 else "afterok"
     for phase in (name for name in resources if name in run.phases):
         # Each timing job waits only for the compile job of its own shard.
-        after = (
-            {"dependency": f"aftercorr:{arrays['compile']}", "kill-on-invalid-dep": "yes"} if arrays else {}
-        )
+        after = {"dependency": f"{kind}:{arrays['compile']}", "kill-on-invalid-dep": "yes"} if arrays else {}
         runs = [
             replace(run, phases=frozenset([phase]), shard=Shard(index, shards)) for index in range(shards)
         ]

@@ -1,8 +1,9 @@
 """The kernel families. Adding one takes a folder and a line in BACKENDS."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..gemm.errors import InputError
 from ..gemm.problem import Problem
 from ..gemm.request import BACKEND_NAMES
 from ..gemm.values import choice
@@ -16,12 +17,22 @@ BACKENDS: dict[str, Backend] = {"cutlass": CUTLASS, "cuda": CUDA, "triton": TRIT
 DEFAULT_BACKEND = "cutlass"
 
 
-def backend_named(name: object, field: str = "backend") -> Backend:
-    return BACKENDS[choice(field, name, BACKEND_NAMES)]
+def able_backends(admitted: Iterable[str], problem: Problem) -> tuple[str, ...]:
+    """Those that take the problem. If none does, the first one's refusal is raised."""
+    able, refusals = [], []
+    for name in admitted:
+        try:
+            BACKENDS[name].check_problem(problem)
+            able.append(name)
+        except InputError as refusal:
+            refusals.append(refusal)
+    if not able:
+        raise refusals[0]
+    return tuple(able)
 
 
 def parse_config(given: Mapping[str, Any]) -> Config:
-    return backend_named(given.get("backend", DEFAULT_BACKEND)).parse(given)
+    return BACKENDS[choice("backend", given.get("backend", DEFAULT_BACKEND), BACKEND_NAMES)].parse(given)
 
 
 def emit_source(config: Config, problem: Problem, file_name: str) -> str:

@@ -2,6 +2,7 @@
 
 from ..autotuner import scheduler
 from ..autotuner.console import DEFAULT_REGISTRY, RegistryOption, print_table, print_tally, progress_bars
+from ..gemm.errors import GemmpickError
 from ..gemm.request import Request, require_measurable
 from ..model.selector import Selector
 
@@ -15,6 +16,7 @@ def tune(
 ) -> None:
     """Build, check and time the model's best picks on this GPU. `--db` then gives the fastest."""
     from ..autotuner import queries
+    from ..autotuner.records import OK
     from ..autotuner.registry import Registry
     from ..autotuner.runners import make_runners
     from ..backends.cache import BuildCache
@@ -25,4 +27,6 @@ def tune(
     with Registry(db, create=True) as registry, progress_bars() as advance:
         tally, rows = tune.tune(selector, request, registry, runner, compile_jobs, advance)
     print_tally(tally)
-    print_table(queries.best(rows, request.options.top_k), "no kernel ran: see `gemmpick db failures`")
+    if not tally.statuses[OK]:
+        raise GemmpickError("no kernel ran: `gemmpick db failures` says why")
+    print_table(queries.best(rows, request.options.top_k))

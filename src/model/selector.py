@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends import BACKENDS, backend_named, parse_config
+from ..backends import BACKENDS, able_backends, parse_config
 from ..backends.base import Array, Config
 from ..gemm.errors import InputError
 from ..gemm.gpu import GPUS, Gpu
@@ -71,7 +71,7 @@ class Selector:
                 choice for group in compared for choice in sorted(group, key=lambda choice: choice.score)
             ]
         if not choices:
-            field = "M" if problem.m >= problem.n else "N"
+            field = max("MNK", key=lambda size: getattr(problem, size.lower()))
             raise InputError(field, f"too large for any kernel ({candidates.rejections(problem)[0]})")
 
         first = choices[0]
@@ -80,7 +80,12 @@ class Selector:
         if self.look_up:
             timings, notes = self.look_up(problem, gpu)
             warnings += notes
-            measured = [_pick(c, us, "measured") for c, us in timings if c.backend in backends]
+            reasons = Candidates([config for config, _ in timings]).rejections(problem)
+            measured = [
+                _pick(config, us, "measured")
+                for (config, us), reason in zip(timings, reasons, strict=True)
+                if config.backend in backends and not reason
+            ]
             known = {pick.config for pick in measured}
             picks = [*measured, *(pick for pick in picks if pick.config not in known)][: options.top_k]
         if (
@@ -98,7 +103,10 @@ class Selector:
             raise InputError("candidates", "must be a list of configurations")
         if len(given) > MAX_CANDIDATES:
             raise InputError("candidates", f"has {len(given)} entries, and the limit is {MAX_CANDIDATES}")
-        problem, backends = request.problem, _able_backends(request)
+        problem, backends = (
+            request.problem,
+            able_backends(request.options.backends or BACKENDS, request.problem),
+        )
         reasons: dict[int, str] = {}
         configs: dict[int, Config] = {}
         for index, entry in enumerate(given):
@@ -191,7 +199,11 @@ class Selector:
         return _Shortlist(Candidates([listed[row] for row in rows]), scout, Extractor(hardware, gpu, family))
 
     def _pickable(self, request: Request) -> tuple[str, ...]:
-        able, known, layout = _able_backends(request), self.model.catalogue.backends, request.problem.layout
+        able, known, layout = (
+            able_backends(request.options.backends or BACKENDS, request.problem),
+            self.model.catalogue.backends,
+            request.problem.layout,
+        )
         if backends := tuple(
             name for name in able if name in known and layout in BACKENDS[name].picked_layouts
         ):
@@ -211,21 +223,6 @@ def _features(configs: Sequence[Config], problem: Problem, gpu: Gpu) -> tuple[Ar
 
 def _pick(config: Config, us: float, source: str) -> Pick:
     return Pick(config.name, config, round(us, 3), source)
-
-
-def _able_backends(request: Request) -> tuple[str, ...]:
-    """The admitted back ends that take the problem. If none does, the first one's refusal is raised."""
-    able, refusals = [], []
-    for name in request.options.backends or BACKENDS:
-        backend = backend_named(name, "backends")
-        try:
-            backend.check_problem(request.problem)
-            able.append(name)
-        except InputError as refusal:
-            refusals.append(refusal)
-    if not able:
-        raise refusals[0]
-    return tuple(able)
 
 
 def _read_candidate(entry: object, backends: tuple[str, ...]) -> Config:

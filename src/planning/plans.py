@@ -1,11 +1,11 @@
 """Makes a plan from a list of problems and a user's choices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..backends import BACKENDS, DEFAULT_BACKEND
+from ..backends import DEFAULT_BACKEND, able_backends
 from ..backends.base import Config
 from ..gemm.errors import GemmpickError, InputError
 from ..gemm.gpu import Gpu
@@ -44,17 +44,17 @@ def make_plan(
         raise InputError(
             "--exhaustive", "takes every candidate, so it cannot be combined with --strategy active"
         )
+    groups: dict[tuple[Family, tuple[str, ...]], list[Problem]] = {}
     for problem in problems:
         try:
             require_measurable(problem)
-            for name in choices.backends:
-                BACKENDS[name].check_problem(problem)
+            groups.setdefault((problem.family, able_backends(choices.backends, problem)), []).append(problem)
         except InputError as error:
             raise GemmpickError(f"{problem}: {error}") from error
     plan: dict[Problem, list[Config]] = {}
-    for family in dict.fromkeys(problem.family for problem in problems):
-        alike = [problem for problem in problems if problem.family == family]
-        plan |= _plan_family(alike, family, choices, gpu, model, measured, share=len(problems) / len(alike))
+    for (family, able), alike in groups.items():
+        narrowed, share = replace(choices, backends=able), len(problems) / len(alike)
+        plan |= _plan_family(alike, family, narrowed, gpu, model, measured, share)
     return plan
 
 

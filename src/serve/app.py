@@ -93,7 +93,10 @@ def _read_problems(fields: dict[str, Any]) -> list[Any]:
 
 def create_app(selector: Selector, token: str = "") -> FastAPI:
     app = FastAPI(
-        title="gemmpick", version=version("gemmpick"), summary="The fastest GEMM kernel for a Hopper GPU."
+        title="gemmpick",
+        version=version("gemmpick"),
+        summary="The fastest GEMM kernel for a Hopper GPU.",
+        redoc_url=None,
     )
     app.add_exception_handler(GemmpickError, _refuse)
     app.add_exception_handler(ClientDisconnect, _abandon)
@@ -182,4 +185,8 @@ def create_app(selector: Selector, token: str = "") -> FastAPI:
         return FileResponse(_PAGE / "index.html", headers={"Content-Security-Policy": "default-src 'self'"})
 
     app.mount("/page", StaticFiles(directory=_PAGE))
+    if token:  # so that /docs can send it
+        bearer = {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}}
+        app.openapi().setdefault("components", {}).update(bearer)
+        app.openapi()["security"] = [{"token": []}]
     return app

@@ -64,9 +64,9 @@ def valid(c: Columns, family: Family) -> Array:
 def _limits(c: Columns, problem: Problem) -> dict[str, Array | None]:
     off_grid, m, n = misaligned(problem), problem.m, problem.n
     return {
+        _GRID: np.ceil(m / c["tile_m"]) * np.ceil(n / c["tile_n"]) < 2**30 if m * n > 2**32 else None,
         _PROMISE.format("inputs"): c["aligned_inputs"] == 0 if off_grid.keys() - {"ldd"} else None,
         _PROMISE.format("output"): c["aligned_output"] == 0 if "ldd" in off_grid else None,
-        _GRID: np.ceil(m / c["tile_m"]) * np.ceil(n / c["tile_n"]) < 2**30 if m * n > 2**32 else None,
     }
 
 
