@@ -33,5 +33,5 @@ report: .venv/installed
 	touch $@
 
 .venv/installed-test: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[test,lint,nvmmh,cuda,triton,tile,slurm]'
+	$(BIN)/pip install --quiet --editable '.[test,lint,nvmmh,cuda,triton,tile,slurm,onnx]'
 	touch $@

@@ -1,5 +1,6 @@
 """plan shapes and plan write."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from ..gemm.request import parse_backends
 from ..gemm.values import choice
 from ..model.store import SHIPPED_MODEL, load_model
 from .request import ModelOption
+from .workload import DEFAULT_TOKENS, Dims, Tokens, Tp, read_given
 
 app = make_app("Choose what to measure.")
 
@@ -43,12 +45,15 @@ def shapes(
 @app.command()
 def write(
     tag: Annotated[str, typer.Option(help="The plan's name. Writing to a tag again adds to it.")],
-    shapes: Annotated[Path, typer.Option(help="A table with the columns M, N and K.")],
+    shapes: Annotated[Path, typer.Option(help="A table of shapes, or any file that `workload` reads.")],
     dtype: Annotated[list[str] | None, typer.Option(help="bf16, fp16 or both.", show_default="bf16")] = None,
     layouts: Annotated[list[str] | None, typer.Option(help="Any of TN,TT,NN,NT.", show_default="TN")] = None,
     backends: Annotated[
         list[str] | None, typer.Option(help="Whose kernels to time.", show_default="cutlass")
     ] = None,
+    tokens: Tokens = DEFAULT_TOKENS,
+    tp: Tp = 1,
+    dims: Dims = None,
     constant_b: Annotated[bool, typer.Option("--constant-b", help="Also time early loads of B.")] = False,
     exhaustive: Annotated[
         bool, typer.Option("--exhaustive", help="The whole pool on every problem.")
@@ -74,7 +79,7 @@ def write(
     from ..autotuner.datasets import TRAINING_DATA, sound_kernels
     from ..autotuner.registry import Registry
     from ..planning.plans import POOLS, STRATEGIES, Choices, make_plan
-    from ..planning.shape_files import read_problems
+    from ..planning.workloads.reading import problems_to_time
 
     if split_commas(tag) != [tag]:
         raise InputError("--tag", "must be a name with no commas, and no spaces at its ends")
@@ -88,9 +93,11 @@ def write(
         for element in split_commas(dtype) or ["bf16"]
         for layout in split_commas(layouts) or ["TN"]
     ]
-    problems = list(
-        dict.fromkeys(problem for family in families for problem in read_problems(shapes, family))
-    )
+    given = read_given(tokens, tp, dims)
+    readings = [problems_to_time(shapes, replace(given, defaults=family)) for family in families]
+    problems = list(dict.fromkeys(problem for found, _ in readings for problem in found))
+    for note in dict.fromkeys(note for _, notes in readings for note in notes):
+        print(f"skipped {note}")
     names = parse_backends(split_commas(backends)) if backends else Choices.backends
     choices = Choices(
         strategy, pool, exhaustive, per_problem, random_kernels, new_kernels, max_problems, seed, names

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,31 +25,40 @@ def write_shapes(shapes: Sequence[Shape], path: Path) -> None:
 
 def read_problems(path: Path, defaults: Mapping[str, object] = {}) -> list[Problem]:
     """The distinct problems of a table with the columns M, N and K. Other problem fields beat `defaults`."""
+    problems = []
+    for line, header, cells in table_rows(path):
+        try:
+            problems.append(parse_problem({**defaults, **read_cells(header, cells, PROBLEM_FIELDS)}))
+        except InputError as error:
+            raise GemmpickError(f"{path}, line {line}: {error}") from error
+    if not problems:
+        raise GemmpickError(f"{path} has a header and no shapes")
+    return list(dict.fromkeys(problems))
+
+
+def table_rows(path: Path) -> Iterator[tuple[int, list[str], list[str]]]:
+    """The line, the header and the cells of each row that has data."""
     if path.stat().st_size > MAX_BYTES:
         raise GemmpickError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB")
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
         rows, header, first_line = _find_table(path, lines)
-        problems = []
         for row in rows:
             cells = [cell.strip() for cell in row]
             if not any(cells) or cells[0].startswith("#") or [cell.lower() for cell in cells] == header:
                 continue
-            if any(cell.lower().rstrip(":") in _TOTALS for cell in cells):
-                continue
-            try:
-                if any(cells[len(header) :]):
-                    raise InputError("row", f"has {len(cells)} cells, and the header has {len(header)}")
-                named = zip(header, cells, strict=False)
-                given = {name: _value(name, cell) for name, cell in named if name in PROBLEM_FIELDS and cell}
-                problems.append(parse_problem({**defaults, **given}))
-            except InputError as error:
-                raise GemmpickError(f"{path}, line {first_line + rows.line_num}: {error}") from error
+            if not any(cell.lower().rstrip(":") in _TOTALS for cell in cells):
+                yield first_line + rows.line_num, header, cells
     except (UnicodeDecodeError, csv.Error) as error:
         raise GemmpickError(f"{path} is not a UTF-8 text table ({error}): save it as CSV UTF-8") from error
-    if not problems:
-        raise GemmpickError(f"{path} has a header and no shapes")
-    return list(dict.fromkeys(problems))
+
+
+def read_cells(header: list[str], cells: list[str], names: Sequence[str]) -> dict[str, object]:
+    if any(cells[len(header) :]):
+        raise InputError("row", f"has {len(cells)} cells, and the header has {len(header)}")
+    return {
+        name: _value(name, cell) for name, cell in zip(header, cells, strict=False) if name in names and cell
+    }
 
 
 def pairs_in(paths: Iterable[Path]) -> set[Pair]:
@@ -63,7 +72,7 @@ def _find_table(path: Path, lines: list[str]) -> tuple[Any, list[str], int]:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             header = [cell.strip().lower() for cell in cells]
             if {"m", "n", "k"} <= set(header):
-                for name in PROBLEM_FIELDS:
+                for name in (*PROBLEM_FIELDS, "count"):
                     if header.count(name) > 1:
                         raise GemmpickError(f"{path}, line {number}: the column {name} appears twice")
                 body = io.StringIO("".join(lines[number:]))

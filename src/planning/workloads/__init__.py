@@ -1,0 +1,1 @@
+"""Readers of the files in which users hold their GEMM shapes."""
