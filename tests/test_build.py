@@ -119,7 +119,7 @@ def test_a_missing_nvcc_is_named(monkeypatch):
 
 def test_only_batches_that_need_the_extended_shapes_get_them():
     kernels = [replace(narrow(2), tile_n=width) for width in (16, 48, 64, 144, 256)]
-    batches = make_batches(CUTLASS, kernels)
+    batches = sorted(make_batches(CUTLASS, kernels), key=lambda batch: batch[0].tile_n)
     assert [[config.tile_n for config in batch] for batch in batches] == [[16, 64, 256], [48, 144]]
     assert ["EXTENDED" in " ".join(CUTLASS.source(batch, FAMILY).flags) for batch in batches] == [False, True]
 

@@ -80,7 +80,7 @@ def test_fine_tuning_follows_new_data_and_keeps_the_catalogue(small_table):
     slower = small_table.assign(us=small_table["us"] * 1.3, spaced_us=small_table["spaced_us"] * 1.3)
     tuned = train(slower, H100_SXM, replace(QUICK, ranker="mlp", epochs=10), 0.2, shipped)
     assert assess(shipped.predictor, timed_rows(slower))["median_time_error"] > 0.2
-    assert tuned.training["quality"]["validation"]["median_time_error"] < 0.08
+    assert tuned.training["quality"]["validation"]["median_time_error"] < 0.05
     assert len(tuned.sizes) == len(shipped.sizes)
     assert set(tuned.catalogue.configs) - set(small_table["config"])
     with pytest.raises(GemmpickError, match="--init-model: needs --ranker mlp"):

@@ -14,12 +14,13 @@ from .candidates import Candidates
 from .estimates import Estimator
 from .features import FEATURES, Extractor
 from .predictor import Predictor
-from .rankers.base import Examples, Recipe
+from .rankers.base import Examples, Ranker, Recipe
 from .rankers.mlp import fit_mlp
 
 _STUDENT = Recipe("mlp", hidden=(192, 128, 96), members=1, regularisation=0.15)  # its labels have no noise
 _COPIES = 4  # of the training problems, all but the first with other sizes
 _DRAWN, _KEPT = 1500, 24  # from a back end's whole space, for one problem
+_LEAST_ROWS = 300_000  # an epoch repeats fewer, since a student needs its steps however little was measured
 _CHUNK = 4096
 
 Lesson = tuple[Array, Array, Array]
@@ -64,7 +65,10 @@ def _lessons(timed: pd.DataFrame, gpu: Gpu) -> Iterator[Lesson]:
             yield _of_whole_space(space, _moved(sizes, random), gpu, family, random)
 
 
-def distil(teacher: Predictor, timed: pd.DataFrame, gpu: Gpu, epochs: int) -> Predictor:
+def distil(
+    teacher: Predictor, timed: pd.DataFrame, gpu: Gpu, epochs: int, earlier: Ranker | None
+) -> Predictor:
+    """`earlier` is the student of the model that the teacher was fine-tuned from."""
     parts: list[tuple[Array, ...]] = []
     for matrix, log_estimate, group in _lessons(timed, gpu):
         chunks = [slice(start, start + _CHUNK) for start in range(0, len(group), _CHUNK)]
@@ -72,4 +76,5 @@ def distil(teacher: Predictor, timed: pd.DataFrame, gpu: Gpu, epochs: int) -> Pr
         first = parts[-1][-1][-1] + 1 if parts else 0
         parts.append((np.clip(matrix, *teacher.limits).T, log_estimate, log_us.T, group < 0, first + group))
     examples = Examples(*map(np.concatenate, zip(*parts, strict=True)))
-    return Predictor(fit_mlp(examples, replace(_STUDENT, epochs=epochs), None), FEATURES, teacher.limits)
+    epochs *= max(_LEAST_ROWS // len(examples.group), 1)
+    return Predictor(fit_mlp(examples, replace(_STUDENT, epochs=epochs), earlier), FEATURES, teacher.limits)

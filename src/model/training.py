@@ -98,7 +98,8 @@ def train(
         raise GemmpickError("no timed rows are left to train on: measure more, or lower --val-frac")
     predictor = teacher = fit_predictor(timed, recipe, initial)
     if teacher.ranker.size > 1 and recipe.feature_set == "full":
-        predictor = distil(teacher, timed, gpu, epochs=max(recipe.epochs // 2, 1))
+        earlier = initial.predictor.ranker if initial else None
+        predictor = distil(teacher, timed, gpu, max(recipe.epochs // 2, 1), earlier)
     splits = {
         "train": timed,
         "validation": timed_rows(validation),
