@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..backends import BACKENDS
 from ..backends.base import Config
+from ..backends.frames import is_ours
 from ..gemm.errors import GemmpickError
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Problem
@@ -36,8 +37,7 @@ class MeasuredPicks:
         if not any(map(self._registry.knows, alike)):
             return [], ()
         rows = self._registry.measurements(sizes=(problem.m, problem.n, problem.k))
-        ours = rows["config"].map(lambda config: config.backend in BACKENDS).astype(bool)
-        rows = rows[ours & rows["problem"].isin(alike)]
+        rows = rows[is_ours(rows) & rows["problem"].isin(alike)]
         here = rows[rows["gpu"] == gpu.name]
         warnings = set()
         if len(rows) and here.empty:

@@ -16,6 +16,7 @@ import pandas as pd
 
 from ..backends import BACKENDS, parse_config
 from ..backends.cache import BuildCache
+from ..backends.frames import is_ours
 from ..backends.launch import run
 from ..gemm.errors import GemmpickError, import_extra
 from ..gemm.problem import Problem
@@ -47,8 +48,7 @@ def profile_fastest(
 ) -> int:
     """Profiles each problem's `top_k` fastest built kernels that have no counters yet. Returns how many."""
     table = registry.measurements(tags)
-    ours = table["config"].map(lambda config: config.backend in BACKENDS).astype(bool)
-    table = table[ours & (table["status"] == OK) & (table["gpu"] == device.gpu)]
+    table = table[is_ours(table) & (table["status"] == OK) & (table["gpu"] == device.gpu)]
     if table.empty:
         raise GemmpickError(f"nothing has been measured on {device.gpu}: run --phase eval first")
     fastest = (

@@ -117,6 +117,10 @@ class Hardware:
     def __len__(self) -> int:
         return len(self.tile_m)
 
+    def pair(self, rows: Array, columns: Array) -> Array:
+        """From values along tile_m and tile_n to values along the problem's M and N."""
+        return np.where(self.swap_ab, [columns, rows], [rows, columns])
+
     def take(self, rows: Array | slice) -> "Hardware":
         return Hardware(*(getattr(self, field.name)[rows] for field in fields(self)))
 

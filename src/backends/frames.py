@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from ..gemm.errors import GemmpickError
 from ..gemm.files import replacing
 from ..gemm.problem import PROBLEM_FIELDS, Problem, parse_problem
+from . import BACKENDS
 from .base import Array, Config
 
 FORMAT_VERSION = 1
@@ -31,6 +32,11 @@ def configs_by_problem(table: pd.DataFrame) -> dict[Problem, list[Config]]:
     """Each problem's distinct configurations, in the table's order."""
     groups = table.groupby("problem", sort=False)["config"]
     return {cast(Problem, problem): list(configs.unique()) for problem, configs in groups}
+
+
+def is_ours(table: pd.DataFrame) -> Array:
+    """A mask of the rows that are about our kernels, and not a baseline."""
+    return np.array([config.backend in BACKENDS for config in table["config"]], dtype=bool)
 
 
 def flatten(table: pd.DataFrame) -> pd.DataFrame:

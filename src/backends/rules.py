@@ -20,6 +20,17 @@ class Rule(NamedTuple):
     holds: Callable[[Columns, Family], Array]
 
 
+def all_hold(rules: Sequence[Rule], columns: Columns, family: Family) -> Array:
+    return np.logical_and.reduce([rule.holds(columns, family) for rule in rules])
+
+
+def huge_sides(c: Columns, problem: Problem) -> tuple[Array, Array] | None:
+    """The problem's sizes along tile_m and tile_n, or None if no count in 31 bits can overflow."""
+    if max(problem.m, problem.n) <= 2**18 and problem.m * problem.n <= 2**32 and problem.k <= 2**30:
+        return None
+    return np.where(c["swap_ab"], problem.n, problem.m), np.where(c["swap_ab"], problem.m, problem.n)
+
+
 def first_broken(
     rules: Sequence[Rule], columns: Columns, family: Family, limits: Mapping[str, Array | None]
 ) -> list[str]:

@@ -16,9 +16,8 @@ from ..autotuner.datasets import export_table, read_measurements
 from ..autotuner.records import FINAL, OK, SCREEN, TRIAL, Runner
 from ..autotuner.registry import Plan, Registry
 from ..autotuner.sweep import Advance, Settings, Tally, run_sweep
-from ..backends import BACKENDS
 from ..backends.cache import BuildCache
-from ..backends.frames import configs_by_problem
+from ..backends.frames import configs_by_problem, is_ours
 from ..gemm.errors import GemmpickError
 from ..gemm.gpu import GPUS, Gpu
 from ..planning.sampling import Pool
@@ -32,8 +31,7 @@ _FINALISTS = 3
 
 def fastest(measurements: pd.DataFrame, style: str, count: int) -> pd.DataFrame:
     """Each problem's fastest among our own kernels, in each protocol."""
-    ours = measurements["config"].map(lambda config: config.backend in BACKENDS).astype(bool)
-    timed = measurements[ours & measurements[style].notna()]
+    timed = measurements[is_ours(measurements) & measurements[style].notna()]
     return timed.sort_values(style, kind="stable").groupby(["problem", "protocol"], sort=False).head(count)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
-from .dtype import parse_dtype
+from .dtype import ELEMENT_BYTES, parse_dtype
 from .errors import InputError
 from .values import boolean, choice, integer
 
@@ -48,6 +48,12 @@ class Problem:
     @property
     def family(self) -> Family:
         return Family(self.dtype, self.layout, self.out_dtype, self.epilogue, self.scaling, self.fast_accum)
+
+    @property
+    def operand_bytes(self) -> int:
+        """Of A, B and D, without padding."""
+        in_bytes = (self.m + self.n) * self.k * ELEMENT_BYTES[self.dtype]
+        return in_bytes + self.m * self.n * ELEMENT_BYTES[self.out_dtype]
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k} {self.dtype} {self.layout}"

@@ -1,7 +1,6 @@
 """The warnings that go with an answer."""
 
 from ..backends.rules import misaligned
-from ..gemm.dtype import ELEMENT_BYTES
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Family, Problem
 from .store import Model
@@ -41,8 +40,7 @@ class Caveats:
                 warnings.append(f"{name} = {size} lies outside the measured range, {low} to {high}")
         if (times := problem.m * problem.n * problem.k / self._largest_product) > 2:
             warnings.append(f"the product has {times:.3g} times the work of the largest that was measured")
-        in_bytes = (problem.m + problem.n) * problem.k * ELEMENT_BYTES[problem.dtype]
-        if in_bytes + problem.m * problem.n * ELEMENT_BYTES[problem.out_dtype] > gpu.memory_bytes:
+        if problem.operand_bytes > gpu.memory_bytes:
             warnings.append(f"the operands do not fit in the memory of one {gpu.name}")
         return tuple(warnings)
 

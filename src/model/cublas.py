@@ -11,7 +11,6 @@ from ..backends.base import Array
 from .features import FEATURES, PROBLEM_ROWS
 from .rankers.network import solve_ridge, standardiser
 
-_INPUTS = PROBLEM_ROWS
 _FLOOR = FEATURES.index("log_floor_us")
 _WIDTH = 384
 _BANDWIDTH = 0.3
@@ -23,7 +22,7 @@ class CublasPredictor:
         self.arrays = dict(arrays)
 
     def _basis(self, features: Array) -> Array:
-        inputs = np.minimum(np.maximum(features[..., _INPUTS], self.arrays["low"]), self.arrays["high"])
+        inputs = np.minimum(np.maximum(features[..., PROBLEM_ROWS], self.arrays["low"]), self.arrays["high"])
         return np.tanh(inputs.dot(self.arrays["directions"]) + self.arrays["phases"])
 
     def log_us(self, features: Array) -> Array:
@@ -37,7 +36,7 @@ class CublasPredictor:
 
 def fit_cublas(features: Array, log_us: Array) -> CublasPredictor:
     random = np.random.default_rng(0)
-    inputs, log_ratio = features[:, _INPUTS], log_us - features[:, _FLOOR]
+    inputs, log_ratio = features[:, PROBLEM_ROWS], log_us - features[:, _FLOOR]
     directions = random.normal(0, _BANDWIDTH, (inputs.shape[1], _WIDTH)) / standardiser(inputs)[1][:, None]
     # Each function is a soft step through one of the examples. Steps stay level beyond the data.
     centres = inputs[random.integers(len(inputs), size=_WIDTH)]

@@ -74,10 +74,7 @@ class Estimator:
         self.in_bytes, self.out_bytes = ELEMENT_BYTES[family.dtype], ELEMENT_BYTES[family.out_dtype]
         self._l2_keeps_bytes, self._l2_fades_bytes = _L2_KEEPS * gpu.l2_bytes, _L2_FADES * gpu.l2_bytes
 
-        def pair(rows: Array, columns: Array) -> Array:
-            return np.where(h.swap_ab, [columns, rows], [rows, columns])
-
-        self.tile, self.cluster = pair(h.tile_m, h.tile_n), pair(h.cluster_m, h.cluster_n)
+        self.tile, self.cluster = h.pair(h.tile_m, h.tile_n), h.pair(h.cluster_m, h.cluster_n)
         self.blocks_per_sm = blocks_per_sm(h)
         self.sms = usable_sms(h, gpu)
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from math import exp
 
 from ..backends.base import Config
-from ..gemm.dtype import ELEMENT_BYTES
 from ..gemm.problem import Problem
 from ..gemm.request import Request
 from .answers import Pick
@@ -85,8 +84,9 @@ def explain_pick(selector: Selector, request: Request) -> Explanation:
 
 def _roofline(request: Request) -> Roofline:
     p, gpu = request.problem, request.gpu
-    least_bytes = (p.m + p.n) * p.k * ELEMENT_BYTES[p.dtype] + p.m * p.n * ELEMENT_BYTES[p.out_dtype]
-    return Roofline(2.0 * p.m * p.n * p.k, float(least_bytes), gpu.peak_flops_per_us, gpu.dram_bytes_per_us)
+    return Roofline(
+        2.0 * p.m * p.n * p.k, float(p.operand_bytes), gpu.peak_flops_per_us, gpu.dram_bytes_per_us
+    )
 
 
 def _account(selector: Selector, request: Request, pick: Pick) -> Account:

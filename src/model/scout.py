@@ -37,8 +37,7 @@ class Counts:
 
     def __init__(self, hardware: Hardware, gpu: Gpu) -> None:
         h = hardware
-        rows, columns = h.tile_m * h.cluster_m, h.tile_n * h.cluster_n
-        sides = np.where(h.swap_ab, [columns, rows], [rows, columns])
+        sides = h.pair(h.tile_m * h.cluster_m, h.tile_n * h.cluster_n)
         self._spans = np.array([*sides, h.tile_k * h.split_k], dtype=np.float32)
         self._at_once = (usable_sms(h, gpu) / (h.cluster_m * h.cluster_n * h.split_k)).astype(np.float32)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ..autotuner.records import BLAMELESS, OK, SCREEN
-from ..backends import BACKENDS
+from ..backends.frames import is_ours
 from ..gemm.errors import GemmpickError
 from ..gemm.gpu import GPUS, Gpu
 from ..model.table import add_features
@@ -13,9 +13,7 @@ from .first_timer import without_offsets
 
 def labelled(measurements: pd.DataFrame) -> pd.DataFrame:
     """Our kernels' rows, one per problem and configuration, with cuBLASLt's time beside each."""
-    rows = measurements[
-        np.array([config.backend in BACKENDS for config in measurements["config"]], dtype=bool)
-    ]
+    rows = measurements[is_ours(measurements)]
     rows = rows.sort_values("protocol", key=lambda names: names.str.startswith(SCREEN.kind), kind="stable")
     rows = without_offsets(rows.drop_duplicates(["problem", "config"]))
     # A problem may have been timed in several jobs, at different clocks. cuBLASLt ran in each of them.

@@ -5,7 +5,7 @@ import numpy as np
 from ...gemm.gpu import MAX_SMEM_PER_BLOCK
 from ...gemm.problem import Family, Problem
 from ..base import Array, Columns
-from ..rules import BIAS_EPILOGUES, Rule, first_broken, require_tma_rows, require_values
+from ..rules import BIAS_EPILOGUES, Rule, all_hold, first_broken, huge_sides, require_tma_rows, require_values
 from .config import NO_SMEM, PLAIN
 from .resources import MAX_ACCUMULATORS, MAX_STAGES, accumulators, consumers, layout
 
@@ -81,15 +81,14 @@ _EARLY_B = "early_b: B may be loaded while earlier kernels run only if the probl
 
 
 def valid(c: Columns, family: Family) -> Array:
-    return np.logical_and.reduce([rule.holds(c, family) for rule in RULES])
+    return all_hold(RULES, c, family)
 
 
 def fits(c: Columns, problem: Problem) -> Array | None:
     """Which valid configurations can launch on the problem's sizes; None if all can."""
-    if max(problem.m, problem.n) <= 2**18 and problem.m * problem.n <= 2**32 and problem.k <= 2**30:
+    if (sides := huge_sides(c, problem)) is None:
         return None
-    rows = np.where(c["swap_ab"], problem.n, problem.m)
-    columns = np.where(c["swap_ab"], problem.m, problem.n)
+    rows, columns = sides
     step_m, step_n = c["tile_m"] * c["cluster_m"], c["tile_n"] * c["cluster_n"]
     clusters = np.ceil(rows / step_m) * np.ceil(columns / step_n)
     largest = np.maximum(np.maximum(rows + step_m, columns + step_n), problem.k + c["tile_k"])

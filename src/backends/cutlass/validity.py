@@ -6,7 +6,7 @@ from ...gemm.dtype import ELEMENT_BYTES
 from ...gemm.gpu import MAX_SMEM_PER_BLOCK
 from ...gemm.problem import Family, Problem
 from ..base import Array, Columns
-from ..rules import Rule, first_broken, require_tma_rows, require_values
+from ..rules import Rule, all_hold, first_broken, huge_sides, require_tma_rows, require_values
 from .config import COOPERATIVE, HEURISTIC, PLAIN, STREAM_K
 from .resources import accumulators, smem_bytes
 
@@ -113,15 +113,14 @@ _GRID = (
 
 
 def valid(c: Columns, family: Family) -> Array:
-    return np.logical_and.reduce([rule.holds(c, family) for rule in RULES])
+    return all_hold(RULES, c, family)
 
 
 def fits(c: Columns, problem: Problem) -> Array | None:
     """Which valid configurations can launch on the problem; None if all can."""
-    if max(problem.m, problem.n) <= 2**18 and problem.m * problem.n <= 2**32 and problem.k <= 2**30:
+    if (sides := huge_sides(c, problem)) is None:
         return None
-    rows = np.where(c["swap_ab"], problem.n, problem.m)
-    columns = np.where(c["swap_ab"], problem.m, problem.n)
+    rows, columns = sides
     step_m, step_n = c["cluster_m"] * c["swizzle"], c["cluster_n"] * c["swizzle"]
     tiles_m = -(-rows // (c["tile_m"] * step_m)) * step_m
     tiles_n = -(-columns // (c["tile_n"] * step_n)) * step_n

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...gemm.problem import Family, Problem
 from ..base import Array, Columns
-from ..rules import Rule, first_broken, require_tma_rows, require_values
+from ..rules import Rule, all_hold, first_broken, require_tma_rows, require_values
 from .resources import accumulators, block_rows, stages
 
 TILE_M = (64, 128, 256)
@@ -40,7 +40,7 @@ _OFFSETS = "offsets: the kernel counts the elements of an operand in 31 bits"
 
 
 def valid(c: Columns, family: Family) -> Array:
-    return np.logical_and.reduce([rule.holds(c, family) for rule in RULES])
+    return all_hold(RULES, c, family)
 
 
 def fits(c: Columns, problem: Problem) -> Array | None:

@@ -5,7 +5,7 @@ import numpy as np
 from ...gemm.gpu import MAX_SMEM_PER_BLOCK
 from ...gemm.problem import Family, Problem
 from ..base import Array, Columns
-from ..rules import BIAS_EPILOGUES, Rule, first_broken, misaligned, require_values
+from ..rules import BIAS_EPILOGUES, Rule, all_hold, first_broken, misaligned, require_values
 from .config import MASKED
 from .resources import accumulators, smem_bytes, stage_bytes
 
@@ -58,7 +58,7 @@ _GRID = "grid: tiles are counted in 31 bits"
 
 
 def valid(c: Columns, family: Family) -> Array:
-    return np.logical_and.reduce([rule.holds(c, family) for rule in RULES])
+    return all_hold(RULES, c, family)
 
 
 def _limits(c: Columns, problem: Problem) -> dict[str, Array | None]:
