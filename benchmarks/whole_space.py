@@ -15,6 +15,7 @@ from gemmpick.eval.methods import Proposal, cublas_algorithms, learned, require_
 from gemmpick.gemm.gpu import GPUS
 from gemmpick.gemm.problem import Family
 from gemmpick.gemm.request import Options
+from gemmpick.model.selector import Selector
 from gemmpick.model.store import SHIPPED_MODEL, load_model
 from gemmpick.planning.pools import random_kernels
 from gemmpick.planning.sampling import Pool
@@ -36,7 +37,7 @@ def main(folder: Path = Path("runs/whole_space"), model: Path = SHIPPED_MODEL):
     require_unseen(problems, loaded)
     drawn, full = (
         Pool(drawn_kernels(), gpu, Family()),
-        learned(loaded, gpu, replace(CUTLASS_ONLY, top_k=TOP, scope="full")),
+        learned(Selector(loaded), gpu, replace(CUTLASS_ONLY, top_k=TOP, scope="full")),
     )
 
     catalogue = [config for config in loaded.catalogue.configs if config.backend == "cutlass"]
@@ -46,7 +47,7 @@ def main(folder: Path = Path("runs/whole_space"), model: Path = SHIPPED_MODEL):
 
     methods = {
         "full": full,
-        "verified": learned(loaded, gpu, replace(CUTLASS_ONLY, top_k=8)),
+        "verified": learned(Selector(loaded), gpu, replace(CUTLASS_ONLY, top_k=8)),
         CUBLAS: cublas_algorithms,
         ORACLE: oracle,
     }

@@ -10,7 +10,7 @@ from .gemm.request import Request, parse_request
 from .model.answers import Ranking, Selection
 from .model.explain import Explanation, explain_pick
 from .model.selector import Selector
-from .model.store import SHIPPED_MODEL, load_model
+from .model.store import load_model
 
 File = str | Path | None
 _REMEMBERED_PICKS = 4096
@@ -19,7 +19,7 @@ _REMEMBERED_PICKS = 4096
 @lru_cache(maxsize=8)
 def load_selector(model: File = None, db: File = None) -> Selector:
     """Each model file is read once in a process."""
-    loaded = load_model(Path(model) if model else SHIPPED_MODEL)
+    loaded = load_model(Path(model)) if model else None
     if db is None:
         return Selector(loaded)
     from .autotuner.look_up import MeasuredPicks  # needs SQLAlchemy, which a plain pick does not

@@ -150,6 +150,6 @@ def test_an_emitted_file_builds_with_its_own_command(backend, tmp_path):
 
 
 def test_a_file_name_cannot_leave_the_comment():
-    text = CUTLASS.emit(narrow(2), gemmpick.select(8, 8, 8).problem, "a\n#error $(x)`y`\\.cu")
+    text = CUTLASS.emit(narrow(2), gemmpick.select(8, 8, 8).problem, "a\n#error $(x)`y`\\.cu", 0)
     assert "#error" not in text
     assert "'a__error __x__y__.cu'" in text

@@ -9,14 +9,16 @@ from gemmpick.autotuner.sweep import Settings
 from gemmpick.backends.cache import BuildCache
 from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS
 from gemmpick.eval.experiment import CUBLAS, NVMMH, ORACLE, Experiment
-from gemmpick.eval.methods import Proposal, standard_methods, tabulate
+from gemmpick.eval.methods import Proposal, require_unseen, standard_methods, tabulate
 from gemmpick.eval.report import write_report
 from gemmpick.eval.scores import score, summarise, with_interval
 from gemmpick.eval.stages import run_experiment
 from gemmpick.gemm.errors import GemmpickError
+from gemmpick.gemm.gpu import H100_SXM
 from gemmpick.gemm.problem import make_problem
 from gemmpick.gemm.request import Options
 from gemmpick.model.candidates import Candidates
+from gemmpick.model.selector import Selector
 from gemmpick.model.store import load_model
 from gemmpick.planning.shape_files import read_problems
 
@@ -82,13 +84,13 @@ def test_a_problem_that_the_model_has_seen_is_refused():
     model = load_model()
     m, n, k = model.sizes[0].tolist()
     with pytest.raises(GemmpickError, match=r"trained on the \(N, K\) pair"):
-        standard_methods([model], [make_problem(m + 1, n, k)], Options(), with_nvmmh=False)
+        require_unseen([make_problem(m + 1, n, k)], model)
 
 
 def test_every_method_proposes_valid_kernels_within_its_budget():
     pytest.importorskip("nvMatmulHeuristics")
     problems = read_problems(REFERENCE_SUITE)[::8]
-    proposals = tabulate(standard_methods([load_model()], problems, Options(top_k=8)), problems)
+    proposals = tabulate(standard_methods([Selector()], problems, H100_SXM, Options(top_k=8)), problems)
     assert list(proposals["method"].unique()) == ["mlp", "analytical", "fixed", "random", NVMMH, CUBLAS]
     for (problem, method), rows in proposals.query("method != @CUBLAS").groupby(
         ["problem", "method"], sort=False

@@ -85,7 +85,7 @@ def test_it_works_by_keyboard_and_the_back_button_returns(browser, address):
     press(browser, Keys.END, Keys.BACKSPACE, "16", Keys.TAB, "50,257", Keys.TAB, "768", Keys.ENTER)
     wait_for(browser, "#warnings", "50264")
     assert browser.current_url.endswith("?M=16&N=50%2C257&K=768")
-    press(browser, *[Keys.TAB] * 8, Keys.ENTER)
+    press(browser, *[Keys.TAB] * 9, Keys.ENTER)
     wait_for(browser, "#copied", "the source")
     assert "@triton.jit" in find(browser, "#copy-text").get_property("value")
     browser.back()

@@ -12,6 +12,7 @@ from gemmpick.gemm.gpu import H100_SXM
 from gemmpick.gemm.problem import make_problem
 from gemmpick.model.candidates import Candidates
 from gemmpick.model.estimates import Estimator
+from gemmpick.model.selector import Selector
 from gemmpick.model.store import load_model
 from gemmpick.planning.plans import Choices, make_plan
 from gemmpick.planning.pools import promising_kernels
@@ -44,7 +45,7 @@ def test_the_held_out_list_is_the_seeded_draw():
 
 
 def test_a_static_plan_has_likely_winners_and_poor_kernels():
-    plan = make_plan(PROBLEMS, Choices(per_problem=60, random_kernels=40), H100_SXM, load_model())
+    plan = make_plan(PROBLEMS, Choices(per_problem=60, random_kernels=40), H100_SXM, Selector(load_model()))
     for problem, configs in plan.items():
         candidates = Candidates(configs)
         assert len(set(configs)) == 60
@@ -57,7 +58,7 @@ def test_a_static_plan_has_likely_winners_and_poor_kernels():
 
 
 def test_an_exhaustive_plan_has_the_whole_pool():
-    (configs,) = make_plan(PROBLEMS[:1], Choices(exhaustive=True), H100_SXM, load_model()).values()
+    (configs,) = make_plan(PROBLEMS[:1], Choices(exhaustive=True), H100_SXM, Selector(load_model())).values()
     assert {config.kernel for config in configs} == set(promising_kernels(["cutlass"], PROBLEMS[0].family))
 
 
@@ -67,7 +68,7 @@ def test_an_active_plan_brings_in_new_kernels():
         PROBLEMS,
         Choices("active", "catalogue", per_problem=30, new_kernels=3, max_problems=3),
         H100_SXM,
-        model,
+        Selector(model),
     )
     planned = {config.kernel for configs in plan.values() for config in configs}
     assert len(plan) == 3
@@ -78,13 +79,13 @@ def test_an_active_plan_brings_in_new_kernels():
     ("problems", "choices", "message"),
     [
         ([make_problem(1, 50257, 768)], Choices(), "1x50257x768 bf16 TN: N: .*50264"),
-        ([make_problem(8, 8, 8, dtype="fp32")], Choices(), "dtype: fp32 is not supported yet"),
+        ([make_problem(8, 8, 8, dtype="fp8", layout="NT")], Choices(), "layout: .*must be TN"),
         ([make_problem(m, 8, 8) for m in range(1, 4000)], Choices(exhaustive=True), "the limit is 5,000,000"),
     ],
 )
 def test_refused_plans(problems, choices, message):
     with pytest.raises(GemmpickError, match=message):
-        make_plan(problems, choices, H100_SXM, load_model())
+        make_plan(problems, choices, H100_SXM, Selector(load_model()))
 
 
 @pytest.mark.parametrize(
@@ -139,5 +140,5 @@ def test_a_problem_gets_the_back_ends_that_take_it():
         [make_problem(1, 50257, 768), make_problem(1, 512, 768)],
         Choices(backends=("tile", "triton")),
     )
-    plan = make_plan(problems, choices, H100_SXM, load_model())
+    plan = make_plan(problems, choices, H100_SXM, Selector(load_model()))
     assert [{config.backend for config in plan[p]} for p in problems] == [{"triton"}, {"tile", "triton"}]

@@ -55,23 +55,6 @@ def test_bad_sizes_name_the_field(value):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"),
-    [
-        ("dtype", "fp8_e4m3"),
-        ("dtype", "fp32"),
-        ("out_dtype", "fp32"),
-        ("batch", 2),
-        ("epilogue", "residual"),
-        ("sm_count", 116),
-        ("batch_invariant", True),
-    ],
-)
-def test_values_that_do_not_work_yet_are_refused_by_name(field, value):
-    with pytest.raises(InputError, match=f"^{field}: .*not supported yet"):
-        parse_request(SIZES | {field: value})
-
-
-@pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"m": 48}, "M: is given twice"),

@@ -14,9 +14,8 @@ from gemmpick.autotuner.sweep import Settings, run_sweep
 from gemmpick.backends import BACKENDS
 from gemmpick.backends.cache import BuildCache
 from gemmpick.backends.cuda.config import CudaConfig
-from gemmpick.backends.rules import BIAS_EPILOGUES
-from gemmpick.gemm.gpu import GPUS
-from gemmpick.gemm.problem import LAYOUTS
+from gemmpick.gemm.gpu import GPUS, parse_gpu
+from gemmpick.gemm.problem import EPILOGUES, LAYOUTS
 from gemmpick.model.candidates import Candidates
 from gemmpick.model.store import load_model
 from gemmpick.planning.shapes import training_shapes
@@ -47,8 +46,8 @@ def test_fp16_shares_the_model():
 
 
 def test_warnings_say_what_was_not_measured():
-    other = gemmpick.select(4, 5120, 5120, gpu="h200")
-    assert "h200 was not measured" in other.warnings[0]
+    other = gemmpick.select(4, 5120, 5120, gpu="gh200")
+    assert "gh200 was not measured" in other.warnings[0]
     assert other.best.predicted_us < gemmpick.select(4, 5120, 5120).best.predicted_us
     assert ["outside the measured range" in w for w in gemmpick.select(10**7, 8192, 64).warnings] == [
         True,
@@ -64,9 +63,12 @@ SIZE = st.integers(1, 2**11) | st.integers(1, 2**28 - 1)
 SIDE = st.integers(1, 2**31 - 1) | SIZE | SIZE.map(lambda size: 8 * size)
 FIELDS = {
     "gpu": st.sampled_from(list(GPUS)),
-    "dtype": st.sampled_from(["bf16", "fp16"]),
+    "dtype": st.sampled_from(["bf16", "fp16", "fp32"]),
+    "batch": st.integers(1, 70_000),
+    "sm_count": st.integers(1, 78),
+    "batch_invariant": st.booleans(),
     "layout": st.sampled_from(LAYOUTS),
-    "epilogue": st.sampled_from(BIAS_EPILOGUES),
+    "epilogue": st.sampled_from(EPILOGUES),
     "constant_b": st.booleans(),
     "backends": st.lists(st.sampled_from(list(BACKENDS)), min_size=1),
     "ldd": SIDE,
@@ -79,10 +81,18 @@ def test_every_pick_is_valid_and_no_faster_than_the_hardware(m, n, k, fields):
     try:
         selection = gemmpick.select(m, n, k, top_k=3, **fields)
     except gemmpick.InputError as error:
-        assert "backends" in fields or error.field == "ldd" or ("too large" in error.cause and m * n > 2**40)
+        assert (
+            "backends" in fields
+            or error.field == "ldd"
+            or ("too large" in error.cause and m * n * fields.get("batch", 1) > 2**36)
+            or ("too large" in error.cause and fields.get("batch_invariant") and max(m, n, k) > 2**31 - 2**12)
+        )
         return
+    gpu = parse_gpu(fields.get("gpu", "h100"), fields.get("sm_count"))
     configs = [pick.config for pick in (selection.best, *selection.alternatives)]
-    assert set(Candidates(configs).rejections(selection.problem)) == {""}
+    assert set(
+        Candidates(configs).rejections(selection.problem, gpu, fields.get("batch_invariant", False))
+    ) == {""}
     for config in configs:
         BACKENDS[config.backend].check_problem(selection.problem)
     assert 2 * m * n * k / 1.5e9 < selection.best.predicted_us < float("inf")
@@ -127,7 +137,7 @@ def test_backends_narrows_the_pick_and_leaves_cublas_alone(backend):
         ((512, 13653, 4096), {}, "N from 13653 to 13656"),
         ((512, 1024, 1001), {}, "K from 1001 to 1008"),
         ((512, 1024, 1024), {"lda": 1027}, "lda from 1027 to 1032"),
-        ((511, 1024, 1024), {"layout": "NT"}, "M from 511 to 512"),
+        ((512, 1023, 1024), {"layout": "NT"}, "N from 1023 to 1024"),
     ],
 )
 def test_odd_sizes_get_a_triton_pick_and_the_size_to_pad_to(sizes, fields, padding):

@@ -58,7 +58,7 @@ def test_the_shell_prints_the_same_json(client, tmp_path, route):
         ("M", 2**31, "2147483647"),
         ("lda", 4000, "from 4096"),
         ("dtype", "int4", "one of"),
-        ("epilogue", "residual", "not supported yet"),
+        ("out_dtype", "fp32", "must be bf16"),
         ("colour", "red", "unknown field"),
     ],
 )
@@ -153,7 +153,7 @@ def test_a_full_search_does_not_hold_up_other_requests(monkeypatch):
         assert answered.wait(60)
         return []
 
-    monkeypatch.setattr("gemmpick.model.selector.search", slow_search)
+    monkeypatch.setattr("gemmpick.model.chooser.search", slow_search)
     with TestClient(create_app(load_selector())) as client, ThreadPoolExecutor() as pool:
         full = pool.submit(client.post, "/select", json=SQUARE | {"scope": "full"})
         assert searching.wait(60)

@@ -71,10 +71,14 @@ def test_rules_and_resources_match_what_nvcc_reported():
     assert (resources.smem_bytes(columns, FAMILY) == builds["smem_bytes"])[built].all()
 
 
+FAMILY_OF_BREAK = {"promotion": {"dtype": "fp8"}, "scales": {"dtype": "fp8"}, "fp32_width": {"dtype": "fp32"}}
 BREAKS = {
     "tile_m": NARROW | {"tile_m": 96},
     "tile_n": NARROW | {"tile_n": 24},
     "tile_k": NARROW | {"tile_k": 48},
+    "promotion": NARROW | {"tile_k": 256},
+    "fp32_width": NARROW | {"tile_n": 48},
+    "scales": NARROW | {"epilogue_schedule": "no_smem"},
     "cluster": NARROW | {"cluster_m": 8, "cluster_n": 4},
     "stages": NARROW | {"stages": 1},
     "cooperative_rows": NARROW | {"schedule": "cooperative"},
@@ -91,8 +95,11 @@ BREAKS = {
 
 @pytest.mark.parametrize("rule", validity.RULES, ids=lambda rule: rule.name)
 def test_a_rejection_names_its_rule(rule):
-    columns = CUTLASS.to_columns([parse_config(BREAKS[rule.name]), parse_config(COOPERATIVE)])
-    assert CUTLASS.rejections(columns, PROBLEM) == [f"{rule.name}: {rule.reason}", ""]
+    columns = CUTLASS.to_columns(
+        [parse_config(BREAKS[rule.name]), parse_config(NARROW | {"tile_n": 32, "stages": 4})]
+    )
+    problem = make_problem(64, 64, 64, **FAMILY_OF_BREAK.get(rule.name, {}))
+    assert CUTLASS.rejections(columns, problem) == [f"{rule.name}: {rule.reason}", ""]
 
 
 def test_a_plain_grid_has_a_limit():

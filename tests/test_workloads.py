@@ -2,7 +2,7 @@ import json
 import tracemalloc
 
 import pytest
-from helpers import gemmpick_command
+from helpers import ROOT, gemmpick_command
 
 from gemmpick.gemm.errors import GemmpickError
 from gemmpick.gemm.problem import make_problem as problem
@@ -131,7 +131,7 @@ def test_a_long_log_is_streamed_and_counted(tmp_path):
 
 def test_the_command_picks_what_it_can_and_names_the_rest(tmp_path):
     (tmp_path / "a.csv").write_text(
-        "M,N,K,count,dtype\n48,6144,2048,5\nx,8,8\n8,8,8,2,fp32\n48,6144,2048\n1,512,512"
+        "M,N,K,count,dtype\n48,6144,2048,5\nx,8,8\n8,8,8,2,fp8\n48,6144,2048\n1,512,512"
     )
     answer = json.loads(gemmpick_command("workload", tmp_path / "a.csv", "--json"))
     first, second = answer["problems"]
@@ -144,12 +144,95 @@ def test_the_command_picks_what_it_can_and_names_the_rest(tmp_path):
     assert answer["predicted_gain"] == round(
         (6 * first["predicted_cublas_us"] + second["predicted_cublas_us"]) / ours, 3
     )
-    assert "skipped line 4 (2 calls in all): 8x8x8 fp32 TN: dtype" in gemmpick_command(
+    assert "skipped line 4 (2 calls in all): 8x8x8 fp8_e4m3 TN: K" in gemmpick_command(
         "workload", tmp_path / "a.csv"
     )
+
+
+@pytest.mark.parametrize("name", ["cublaslt.log", "tunableop_untuned0.csv", "tunableop_results0.csv"])
+def test_files_recorded_on_an_h100_read_as_the_products_that_ran(name):
+    """benchmarks/record_logs.py made them."""
+    expected = {}
+    for fields in json.loads((ROOT / "tests/recorded/ran.json").read_text())["products"].values():
+        count = fields.pop("count", 1)
+        if name == "cublaslt.log":
+            expected[problem(**fields)] = count
+        elif "fp8" not in fields.get("dtype", ""):  # torch 2.11 recorded no scaled product
+            # TunableOp writes each product once, and without its beta.
+            expected[
+                problem(**fields | ({"epilogue": "none"} if fields.get("epilogue") == "residual" else {}))
+            ] = 1
+    assert read_workload(ROOT / "tests/recorded" / name, Given()).calls == expected
+
+
+def test_block_scales_in_a_log_are_skipped_by_name(read):
+    line = trace((512, 64), (512, 8), (64, 8), "transa=OP_T aScaleMode=VEC128_32F bScaleMode=VEC128_32F")
+    (reason,) = read(line.replace("R_16BF", "R_8F_E4M3", 2))
+    assert "scaling" in reason and "VEC128_32F" in reason
 
 
 def test_a_plan_takes_the_same_files(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     options = ["--shapes", "config.json", "--tokens", "1,16", "--tp", 4, "--per-problem", 2]
     assert "on 10 problems" in gemmpick_command("plan", "write", "--tag", "a", *options, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("rows", "calls"),
+    [
+        ("sum,48,6144,2048,900", 900),
+        ("#2 down,48,6144,2048,50", 50),
+        ("#N/A,48,6144,2048,3", 3),
+        ("a,48,6144,2048,2,sum", 2),
+        ('a,48,"6,144.00","2,048","1,000"', 1000),
+        ('a,48,6144,2048,4,"two\nlines"\n# old,48,6144,2048,7\nSum,,,,4\nTotal,48,6144,2048,4', 4),
+    ],
+)
+def test_a_row_with_sizes_is_not_taken_for_a_comment_or_a_total(read, rows, calls):
+    assert read(f"name,M,N,K,count,note\n{rows}") == {LAYER: calls}
+
+
+def test_a_damaged_row_is_named(read, tmp_path):
+    assert "'#REF!'" in next(iter(read("M,N,K\n#REF!,8,8")))
+    assert "decimal or thousands" in next(iter(read("M;N;K\n8;32,000;8")))
+    with pytest.raises(GemmpickError, match="line 3: a quote is left open"):
+        read('M,N,K,note\n8,8,8\n16,64,64,"big\n32,64,64,x')
+    (tmp_path / "a.jsonl").write_text('{"M": 16,\n{"M": 48, "N": 6144, "K": 2048}')
+    reason, second = read_workload(tmp_path / "a.jsonl", Given()).calls
+    assert "is not JSON" in reason and second == LAYER
+
+
+def test_fields_that_are_not_read_are_named(tmp_path):
+    (tmp_path / "a.csv").write_text("M,N,K,Data Type,empty\n48,6144,2048,fp16,")
+    assert "shapes, passing over 'data type'\n" in gemmpick_command("workload", tmp_path / "a.csv")
+    (tmp_path / "a.jsonl").write_text('{"M": 48, "N": 6144, "K": 2048, "dtpye": "fp16"}')
+    answer = json.loads(gemmpick_command("workload", tmp_path / "a.jsonl", "--json", "--sm-count", 116))
+    assert answer["passed_over"] == ["dtpye"] and "@116" in answer["problems"][0]["model"]
+
+
+def test_a_configuration_follows_its_architectures_defaults(read):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240}
+    layers = read({"model_type": "gemma3", "text_config": text | {"num_hidden_layers": 34}})
+    assert layers[problem(1, 16 * 256, 2560)] == layers[problem(1, 2560, 8 * 256)] == 34
+    llava = read({"model_type": "llava", "text_config": {"model_type": "llama", "vocab_size": 32064}})
+    assert {problem(1, 22016, 4096), problem(1, 32064, 4096)} < set(llava)
+    opt = read(LLAMA | {"model_type": "opt", "word_embed_proj_dim": 512})
+    assert {problem(1, 50304, 512), problem(1, 2048, 512), problem(1, 512, 2048)} < set(opt)
+    assert "read as 16-bit" in next(iter(read(LLAMA | {"quantization_config": {"quant_method": "fp8"}})))
+
+
+def test_onnx_functions_residuals_and_faulty_nodes(tmp_path):
+    onnx = pytest.importorskip("onnx")
+
+    def readings(nodes):
+        inputs = "float[8,16] a, float[16,24] b, float[8,24] c, float[2,8,16] p, float[3,16,24] q"
+        text = f'<ir_version: 8, opset_import: ["": 17, "own": 1]> g ({inputs}) => (float[] y) {{ {nodes} }}'
+        text += '<domain: "own", opset_import: ["": 17]> Layer (x, w) => (z) { z = MatMul(x, w) }'
+        onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+        return list(read_workload(tmp_path / "m.onnx", Given()).calls)
+
+    plain, residual, reason = readings("x = own.Layer(a, b)  w = Gemm(a, b, c)  y = MatMul(p, q)")
+    assert (plain, residual.epilogue) == (problem(8, 24, 16, dtype="fp32", layout="TT"), "residual")
+    assert "do not broadcast" in reason
+    with pytest.raises(GemmpickError, match="cannot infer"):
+        readings("y = other.Thing(a)")

@@ -3,19 +3,17 @@
 import ctypes
 import subprocess
 
+from ..backends.cubin import load_driver
 from ..gemm.errors import GemmpickError
-from ..gemm.gpu import gpu_of_device
+from ..gemm.gpu import gpu_of_device, parse_gpu
 from .records import Device
 
 _SM_COUNT, _MAJOR = 16, 75  # CUdevice_attribute
 
 
-def find_devices() -> list[Device]:
+def find_devices(sm_budget: int | None = None) -> list[Device]:
     """The SM90 GPUs that CUDA_VISIBLE_DEVICES admits. Raises if there is none."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise GemmpickError("no SM90 GPU: this machine has no NVIDIA driver") from None
+    driver = load_driver()
     count = ctypes.c_int()
     if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         raise GemmpickError(f"no SM90 GPU: the NVIDIA driver answered with error {status}")
@@ -30,7 +28,9 @@ def find_devices() -> list[Device]:
         gpu = gpu_of_device(name.value.decode())
         # A MIG slice has its parent's name and a fraction of its SMs.
         if major.value == 9 and gpu and gpu.sm_count == sm_count.value:
-            devices.append(Device(index, gpu.name, name.value.decode(), version))
+            devices.append(
+                Device(index, parse_gpu(gpu.name, sm_budget or None).name, name.value.decode(), version)
+            )
         else:
             others.append(f"{name.value.decode()} with {sm_count.value} SMs")
     if not devices:

@@ -19,6 +19,7 @@ from ..backends.cache import BuildCache
 from ..backends.frames import is_ours
 from ..backends.launch import run
 from ..gemm.errors import GemmpickError, import_extra
+from ..gemm.gpu import gpu_named
 from ..gemm.problem import Problem
 from .compiling import look_up
 from .operands import make_operands
@@ -86,7 +87,7 @@ def _profile(launches: Sequence[object], device: Device) -> list[dict[str, float
         "--cache-control=all",
     ]
     command += ["--profile-from-start=off", f"--metrics={','.join(METRICS)}"]
-    command += [sys.executable, "-m", __name__, str(device.index)]
+    command += [sys.executable, "-m", __name__, str(device.index), str(gpu_named(device.gpu).sm_budget)]
     done = subprocess.run(command, input=json.dumps(launches), capture_output=True, text=True)
     if done.returncode:
         errors = [line for line in done.stdout.splitlines() if line.startswith("==ERROR==")]
@@ -108,5 +109,5 @@ if __name__ == "__main__":
         operands = make_operands(launched, int(sys.argv[1]))
         kernel = BACKENDS[chosen.backend].load(Path(library), symbol, chosen.kernel, launched.family)
         with import_extra("torch", "torch").cuda.profiler.profile():
-            run(kernel, operands.call(launched, chosen.launch_arguments))
-            operands.d[0, :1].cpu()  # waits for the kernel
+            run(kernel, operands.call(launched, chosen.launch_arguments, int(sys.argv[2])))
+            operands.tensors["d"][0, :1].cpu()  # waits for the kernel

@@ -25,12 +25,13 @@ class Run:
     ncu_top_k: int
     shard: Shard | None
     checkpoint_s: float
+    sm_count: int | None = None
 
 
 def run_phases(run: Run) -> None:
     cache, phases, shard = BuildCache(), run.phases, run.shard
-    runners = make_runners(cache, run.num_gpus, run.replay) if "eval" in phases else []
-    device = find_devices()[0] if "ncu" in phases else None
+    runners = make_runners(cache, run.num_gpus, run.replay, run.sm_count) if "eval" in phases else []
+    device = find_devices(run.sm_count)[0] if "ncu" in phases else None
     with local_registry(run.db, shard, run.checkpoint_s) if shard else Registry(run.db) as registry:
         if run.retry_failed and runners:
             registry.forget_failures(run.tags, runners[0].device.gpu)

@@ -44,9 +44,9 @@ PROTOCOLS = {protocol.version: protocol for protocol in (SWEEP, SCREEN, TRIAL, F
 
 def launches_per_graph(problem: Problem) -> int:
     """About 250 µs of work. It depends on the problem alone, so every contender gets the same."""
-    m, n, k = problem.m, problem.n, problem.k
-    moved_bytes = (m * k + n * k + m * n) * ELEMENT_BYTES[problem.dtype]
-    typical_us = 3 + max(2 * m * n * k / 650e6, moved_bytes / 2.7e6)
+    # The tensor cores take the same bytes a cycle in every type.
+    work = problem.batch * problem.m * problem.n * problem.k * ELEMENT_BYTES[problem.dtype]
+    typical_us = 3 + max(work / 650e6, problem.operand_bytes / 2.7e6)
     return min(max(int(250 / typical_us), 2), 20)
 
 
@@ -78,7 +78,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Device:
     index: int
-    gpu: str  # the descriptor's name
+    gpu: str  # the descriptor's name, with any budget of SMs
     device_name: str
     driver: str
 

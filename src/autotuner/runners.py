@@ -10,11 +10,13 @@ from .replay import ReplayRunner
 from .timer import GpuRunner, build_timer
 
 
-def make_runners(cache: BuildCache, count: int | None = None, replay: Path | None = None) -> list[Runner]:
-    """One runner per GPU, for `count` GPUs or all that are of the first one's kind."""
+def make_runners(
+    cache: BuildCache, count: int | None = None, replay: Path | None = None, sm_count: int | None = None
+) -> list[Runner]:
+    """One runner per GPU, for `count` GPUs or all that are of the first one's kind, on `sm_count` SMs."""
     if replay:
         return [ReplayRunner(replay, index) for index in range(count or 1)]
-    found = find_devices()
+    found = find_devices(sm_count)
     devices = [device for device in found if device.gpu == found[0].gpu]
     if count and count > len(devices):
         raise GemmpickError(

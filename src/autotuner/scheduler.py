@@ -23,6 +23,7 @@ from gemmpick.gemm.values import choice
 
 CompileJobs = Annotated[int, typer.Option(min=1, help="Compilers at once; each takes up to 8 GB.")]
 NumGpus = Annotated[int | None, typer.Option(min=1, help="GPUs to use.", show_default="all")]
+SmCount = Annotated[int | None, typer.Option(min=1, help="Keep to this many SMs.", show_default="all")]
 TimeLimit = Annotated[
     float | None, typer.Option(min=0, help="Stop after this many seconds; run again to resume.")
 ]
@@ -38,6 +39,7 @@ def schedule(
     db: RegistryOption = DEFAULT_REGISTRY,
     compile_jobs: CompileJobs = DEFAULT_JOBS,
     num_gpus: NumGpus = None,
+    sm_count: SmCount = None,
     time_limit: TimeLimit = None,
     compile_timeout: Annotated[float, typer.Option(min=0, help="Seconds for one batch.")] = TIMEOUT_S,
     ncu_top_k: Annotated[int, typer.Option(min=1, help="Kernels to profile per problem.")] = 3,
@@ -82,7 +84,19 @@ def schedule(
         raise InputError("--phase", "ncu needs every kernel's time: merge the shards, and run it on one GPU")
     shard = Shard(shard_index, num_shards) if shard_index is not None and num_shards else None
     settings, tags = Settings(compile_jobs, time_limit, compile_timeout), tuple(split_commas(tag))
-    run = Run(db, phases, tags, settings, num_gpus, replay, retry_failed, ncu_top_k, shard, checkpoint_every)
+    run = Run(
+        db,
+        phases,
+        tags,
+        settings,
+        num_gpus,
+        replay,
+        retry_failed,
+        ncu_top_k,
+        shard,
+        checkpoint_every,
+        sm_count,
+    )
     if on_slurm:
         cluster = Cluster(
             cpu_partition, gpu_partition, slurm_minutes, dict(map(_sbatch_option, sbatch or ()))

@@ -10,16 +10,18 @@
     if (const int error = (call)) return error; \
   } while (0)
 
+enum OutputType : int32_t { BF16, FP16, FP32 };
+
 // Operands for one problem. Every slot holds the same values at another address, so that no launch finds
 // its inputs in L2 and one reference serves them all.
 struct Bench {
   GemmpickCall call;  // on the first slots
-  size_t a_slot_bytes, b_slot_bytes, d_slot_bytes;
+  size_t a_slot_bytes, b_slot_bytes, c_slot_bytes, d_slot_bytes;
   const float* reference;
   const void* cold;  // larger than L2
   size_t cold_bytes;
   float relative_tolerance, absolute_tolerance;
-  int32_t output_is_fp16;
+  OutputType output_type;
   volatile int64_t* progress;  // the running contender, and a heartbeat
 };
 
@@ -63,20 +65,25 @@ __global__ void spacer(int* sink) {
   if (threadIdx.x == kThreads) *sink = 1;
 }
 
-// Compares slot blockIdx.y with the reference. The guard band after the output must still be poison.
+// Compares slot blockIdx.y with the reference. The guard band after the output, and the padding between its
+// rows, must still be poison.
 __global__ void compare(Bench bench, int* wrong) {
-  const size_t outputs = bench.call.m * bench.call.n, count = bench.d_slot_bytes / sizeof(uint16_t);
-  const uint16_t* slot = static_cast<const uint16_t*>(bench.call.d) + blockIdx.y * count;
+  const bool wide = bench.output_type == FP32;
+  const size_t outputs = bench.call.batch * bench.call.m * bench.call.ldd,
+               count = bench.d_slot_bytes / (wide ? 4 : 2);
+  const void* slot = static_cast<const char*>(bench.call.d) + blockIdx.y * bench.d_slot_bytes;
   bool right = true;
   for (size_t i = blockIdx.x * size_t(kThreads) + threadIdx.x; i < count; i += size_t(gridDim.x) * kThreads) {
-    const uint16_t bits = slot[i];
-    if (i < outputs) {
-      const float got = bench.output_is_fp16 ? __half2float(__ushort_as_half(bits))
-                                             : __bfloat162float(__ushort_as_bfloat16(bits));
-      const float wanted = bench.reference[i];
-      right &= fabsf(got - wanted) <= bench.absolute_tolerance + bench.relative_tolerance * fabsf(wanted);
+    const uint32_t bits =
+        wide ? static_cast<const uint32_t*>(slot)[i] : static_cast<const uint16_t*>(slot)[i];
+    const float wanted = i < outputs ? bench.reference[i] : NAN;
+    if (isnan(wanted)) {
+      right &= bits == (wide ? 0xffffffff : 0xffff);
     } else {
-      right &= bits == 0xffff;
+      const float got = wide                        ? __uint_as_float(bits)
+                        : bench.output_type == FP16 ? __half2float(__ushort_as_half(bits))
+                                                    : __bfloat162float(__ushort_as_bfloat16(bits));
+      right &= fabsf(got - wanted) <= bench.absolute_tolerance + bench.relative_tolerance * fabsf(wanted);
     }
   }
   if (__syncthreads_or(!right) && threadIdx.x == 0) *wrong = 1;
@@ -87,6 +94,7 @@ int bind_slot(const Bench& bench, const Contender& contender, int input, int out
   GemmpickCall call = bench.call;
   call.a = static_cast<const char*>(call.a) + input * bench.a_slot_bytes;
   call.b = static_cast<const char*>(call.b) + input * bench.b_slot_bytes;
+  call.c = static_cast<const char*>(call.c) + input * bench.c_slot_bytes;
   call.d = static_cast<char*>(call.d) + output * bench.d_slot_bytes;
   memcpy(call.arguments, contender.arguments, sizeof call.arguments);
   return contender.kernel->bind(&call, binding);

@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_float, c_int32, c_size_t, c_void_p
-from math import sqrt
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +15,25 @@ from ..backends.launch import Call, describe_status
 from ..backends.nvcc import NVCC, load_library
 from ..baselines import BUILDERS
 from ..gemm.errors import GemmpickError, import_extra
-from ..gemm.gpu import GPUS
-from .operands import make_operands
+from ..gemm.gpu import gpu_named
+from .operands import make_operands, tolerances
 from .records import CURRENT, NO_CONTENDER, OK, UNSUPPORTED, WRONG, Device, Job, Outcome, launches_per_graph
 
 _WRONG_RESULT = -9
 _ROUGH_OVERHEAD_US = 2.0  # two events around a single launch take at least this long
-# A few roundings of the output type, of the value itself and of a partial sum (a split K may round those).
-_TOLERANCES = {"bf16": 0.01, "fp16": 0.002}
+_OUTPUT_TYPES = ("bf16", "fp16", "fp32")  # as in timer.cu
 
 
 class _Bench(ctypes.Structure):
     _fields_ = (
         ("call", Call),
-        *((f"{name}_slot_bytes", c_size_t) for name in "abd"),
+        *((f"{name}_slot_bytes", c_size_t) for name in "abcd"),
         ("reference", c_void_p),
         ("cold", c_void_p),
         ("cold_bytes", c_size_t),
         ("relative_tolerance", c_float),
         ("absolute_tolerance", c_float),
-        ("output_is_fp16", c_int32),
+        ("output_type", c_int32),
         ("progress", c_void_p),
     )
 
@@ -61,7 +59,7 @@ class GpuRunner:
         if not torch.cuda.is_available():
             raise GemmpickError(f"torch {torch.__version__} cannot use the GPU: install a CUDA build of it")
         torch.cuda.set_device(self.device.index)
-        self._cold = torch.randn(GPUS[self.device.gpu].l2_bytes * 5 // 8, device="cuda")  # 2.5 times L2
+        self._cold = torch.randn(gpu_named(self.device.gpu).l2_bytes * 5 // 8, device="cuda")  # 2.5 times L2
         self._timer = load_library(self._timer_library)
         self._random = np.random.default_rng()
         _raise_on(self._timer.timer_start(self.device.index))
@@ -69,16 +67,16 @@ class GpuRunner:
     def measure(self, job: Job, progress: Any) -> list[Outcome]:
         launches = launches_per_graph(job.problem)
         operands = make_operands(job.problem, self.device.index, launches, 2 * launches)
-        tolerance = _TOLERANCES[job.problem.out_dtype]
+        relative, absolute = tolerances(job.problem)
         bench = _Bench(
-            operands.call(job.problem),
-            *(slots[0].nbytes for slots in (operands.a, operands.b, operands.d)),
+            operands.call(job.problem, sm_count=gpu_named(self.device.gpu).sm_budget),
+            *(operands.tensors[name][0].nbytes if name in operands.tensors else 0 for name in "abcd"),
             reference=operands.reference.data_ptr(),
             cold=self._cold.data_ptr(),
             cold_bytes=self._cold.nbytes,
-            relative_tolerance=tolerance,
-            absolute_tolerance=2 * tolerance * sqrt(job.problem.k),
-            output_is_fp16=job.problem.out_dtype == "fp16",
+            relative_tolerance=relative,
+            absolute_tolerance=absolute,
+            output_type=_OUTPUT_TYPES.index(job.problem.out_dtype),
             progress=ctypes.addressof(progress),
         )
         contenders = (_Contender * len(job.contenders))()

@@ -15,10 +15,11 @@ from .triton import TRITON
 
 BACKENDS: dict[str, Backend] = {"cutlass": CUTLASS, "cuda": CUDA, "triton": TRITON, "tile": TILE}
 DEFAULT_BACKEND = "cutlass"
+_PADDED = ("m", "n", "k", "lda", "ldb", "ldd")
 
 
 def able_backends(admitted: Iterable[str], problem: Problem) -> tuple[str, ...]:
-    """Those that take the problem. If none does, the first one's refusal is raised."""
+    """Those that take the problem. If none does, a refusal is raised: one that padding would cure first."""
     able, refusals = [], []
     for name in admitted:
         try:
@@ -27,7 +28,7 @@ def able_backends(admitted: Iterable[str], problem: Problem) -> tuple[str, ...]:
         except InputError as refusal:
             refusals.append(refusal)
     if not able:
-        raise refusals[0]
+        raise next((refusal for refusal in refusals if refusal.field.lower() in _PADDED), refusals[0])
     return tuple(able)
 
 
@@ -35,5 +36,6 @@ def parse_config(given: Mapping[str, Any]) -> Config:
     return BACKENDS[choice("backend", given.get("backend", DEFAULT_BACKEND), BACKEND_NAMES)].parse(given)
 
 
-def emit_source(config: Config, problem: Problem, file_name: str) -> str:
-    return BACKENDS[config.backend].emit(config, problem, file_name)
+def emit_source(config: Config, problem: Problem, file_name: str, sm_count: int = 0) -> str:
+    """With `sm_count`, the kernel keeps to that many SMs."""
+    return BACKENDS[config.backend].emit(config, problem, file_name, sm_count)

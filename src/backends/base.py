@@ -23,8 +23,8 @@ BANDED = 3
 BAND_BYTES, BAND_ROWS = 12 * 2**20, 2048
 
 
-def band_rows(k: int) -> int:
-    return max(BAND_BYTES // (2 * k), BAND_ROWS)
+def band_rows(row_bytes: int) -> int:
+    return max(BAND_BYTES // row_bytes, BAND_ROWS)
 
 
 class Config(Protocol):
@@ -108,7 +108,8 @@ class Hardware:
     early_launch: Array
     cluster_k: Array  # the blocks of a cluster that split K, and sum it in shared memory
     early_b: Array  # B is loaded before the kernels in flight have ended
-    dependent_launch: Array
+    reads_in_place: Array  # false where a first kernel copies A into the workspace
+    bounded_grid: Array  # it launches no more blocks than it is given SMs, whatever the sizes
     tma_loads: Array  # false where the threads load for themselves
     load_bytes: Array  # the widest load of an operand that the kernel's alignment allows, up to 16
     store_bytes: Array  # the same for the output
@@ -161,12 +162,14 @@ class Backend(Builder):
     # The quick part of that: a mask of the valid configurations that can also run this problem.
     fits: Callable[[Columns, Problem], Array | None]
     hardware: Callable[[Columns, Family], Hardware]
-    emit: Callable[[Any, Problem, str], str]
+    emit: Callable[[Any, Problem, str, int], str]  # also given the file's name, and a budget of SMs or 0
     # The versions of what builds its kernels. Each raises GemmpickError if it is not installed.
     tools: tuple[Callable[[], str], ...]
     source_suffix: str = ".cu"  # of the file that `emit` writes
-    # The layouts in which it may be picked: those in which its whole catalogue was checked on a GPU.
-    picked_layouts: tuple[str, ...] = ("TN",)
+    quick_build: bool = True  # a kernel takes a second or two
+    # The nearest configurations to one that was measured in the first family, for the second and for a budget
+    # of SMs or 0. They need not be valid.
+    carry_over: Callable[[Any, Family, Family, int], Sequence[Config]] = lambda config, *_: [config]
 
 
 def take(columns: Columns, rows: Array) -> Columns:

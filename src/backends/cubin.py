@@ -10,17 +10,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..gemm.errors import GemmpickError
+from ..gemm.problem import Family
 from .launch import LAUNCH_FAILED, UNSUPPORTED, WORKSPACE_TOO_SMALL, Call, Kernel
 
 # Values of the driver's enums, from cuda.h.
 _SM_COUNT, _MAX_DYNAMIC_SMEM, _LARGE_CLUSTERS = 16, 8, 14
 _CLUSTER_DIMENSION, _DEPENDENT_LAUNCH = 4, 6
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_UINT16, _L2_PROMOTION_128B, _L2_PROMOTION_256B = 1, 2, 3
+_L2_PROMOTION_128B, _L2_PROMOTION_256B = 2, 3
+_MAP_TYPES = {1: 0, 2: 1, 4: 11}  # by size. The last is TF32, to which TMA rounds where wgmma would truncate.
 
 # A binding holds a CUlaunchConfig, the function, two attributes, the parameters' addresses and their values.
 _CONFIG, _ATTRIBUTE = struct.Struct("7IPPIP"), struct.Struct("Q3I52x")
 _STREAM_AT, _FUNCTION_AT, _ATTRIBUTES_AT, _ADDRESSES_AT, _VALUES_AT = 32, 56, 64, 256, 512
+_COPY_AT = 3072  # the same again, for a copy that comes first
+pack_pointer, pack_int32 = struct.Struct("Q").pack, struct.Struct("i").pack
 
 
 class Launch(NamedTuple):
@@ -29,6 +33,32 @@ class Launch(NamedTuple):
     parameters: Sequence[bytes]
     cluster: int = 1  # blocks along x
     dependent: bool = False  # only for a kernel that waits with griddepcontrol
+    copy: "Launch | None" = None  # of the function ENTRY_copy, which runs first
+
+
+class Matrix(NamedTuple):
+    """An operand as it lies in memory: `lines` of `length` values, `pitch` apart, and a batch of those."""
+
+    address: int
+    length: int
+    lines: int
+    pitch: int
+    value_bytes: int
+    batch: int  # 0 in a family without batches
+
+    @property
+    def is_aligned(self) -> bool:
+        return not (self.address | (self.length | self.pitch) * self.value_bytes) % 16
+
+
+def matrices(call: Call, family: Family) -> tuple[Matrix, Matrix, Matrix]:
+    """A, B and D."""
+    m, n, k, batch, size = call.m, call.n, call.k, call.batch * family.batched, family.in_bytes
+    return (
+        Matrix(call.a, *((k, m) if family.layout[0] == "T" else (m, k)), call.lda, size, batch),
+        Matrix(call.b, *((n, k) if family.layout[1] == "T" else (k, n)), call.ldb, size, batch),
+        Matrix(call.d, n, m, call.ldd, family.out_bytes, batch),
+    )
 
 
 class DriverError(Exception):
@@ -36,7 +66,7 @@ class DriverError(Exception):
 
 
 @cache
-def _driver() -> ctypes.CDLL:
+def load_driver() -> ctypes.CDLL:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -51,7 +81,7 @@ def _check(status: int) -> None:
 
 
 def _context() -> int | None:
-    _check(_driver().cuCtxGetCurrent(byref(context := c_void_p())))
+    _check(load_driver().cuCtxGetCurrent(byref(context := c_void_p())))
     return context.value
 
 
@@ -62,20 +92,24 @@ def sm_budget(call: Call) -> int:
 
 @cache
 def _sm_count(_current_context: int | None) -> int:
-    _check(_driver().cuCtxGetDevice(byref(device := c_int())))
-    _check(_driver().cuDeviceGetAttribute(byref(count := c_int()), _SM_COUNT, device))
+    _check(load_driver().cuCtxGetDevice(byref(device := c_int())))
+    _check(load_driver().cuDeviceGetAttribute(byref(count := c_int()), _SM_COUNT, device))
     return count.value
 
 
 @lru_cache(maxsize=4096)
-def tensor_map(address: int, size: tuple[int, int], pitch: int, box: tuple[int, int], swizzle: int) -> bytes:
-    """A CUtensorMap of 16-bit values. `size` and `box` give the contiguous side first; `swizzle` is bytes."""
+def tensor_map(matrix: Matrix, box: tuple[int, int], swizzle: int) -> bytes:
+    """A CUtensorMap. `box` gives the contiguous side first, and `swizzle` is in bytes."""
     storage = ctypes.create_string_buffer(256)
     aligned = ctypes.addressof(storage) + -ctypes.addressof(storage) % 128
-    shape = (c_uint64 * 2)(*size), byref(c_uint64(2 * pitch)), (c_uint32 * 2)(*box), (c_uint32 * 2)(1, 1)
+    pitch_bytes = matrix.pitch * matrix.value_bytes
+    data = _MAP_TYPES[matrix.value_bytes], 3 if matrix.batch else 2, c_void_p(matrix.address)
+    sizes = (c_uint64 * 3)(matrix.length, matrix.lines, matrix.batch)
+    strides = (c_uint64 * 2)(pitch_bytes, pitch_bytes * matrix.lines)
+    steps = (c_uint32 * 3)(*box, 1), (c_uint32 * 3)(1, 1, 1)
     # Rows that straddle lines already fetch more than they use.
-    modes = 0, _SWIZZLES[swizzle], _L2_PROMOTION_128B if pitch % 64 else _L2_PROMOTION_256B, 0
-    _check(_driver().cuTensorMapEncodeTiled(c_void_p(aligned), _UINT16, 2, c_void_p(address), *shape, *modes))
+    modes = 0, _SWIZZLES[swizzle], _L2_PROMOTION_128B if pitch_bytes % 128 else _L2_PROMOTION_256B, 0
+    _check(load_driver().cuTensorMapEncodeTiled(c_void_p(aligned), *data, sizes, strides, *steps, *modes))
     return ctypes.string_at(aligned, 128)
 
 
@@ -87,38 +121,49 @@ def cubin_kernel(
     workspace_bytes: Callable[[Call], int] = lambda _: 0,
 ) -> Kernel:
     """`plan` returns None for a call that the kernel does not take. `smem_bytes` is the dynamic part."""
-    driver = _driver()
+    driver = load_driver()
 
     @cache
-    def function(_current_context: int | None) -> int | None:
-        _check(driver.cuModuleLoadData(byref(module := c_void_p()), cubin.read_bytes()))
-        _check(driver.cuModuleGetFunction(byref(handle := c_void_p()), module, entry.encode()))
-        if smem_bytes:
-            _check(driver.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SMEM, smem_bytes))
+    def module(_current_context: int | None) -> c_void_p:
+        _check(driver.cuModuleLoadData(byref(loaded := c_void_p()), cubin.read_bytes()))
+        return loaded
+
+    @cache
+    def function(context: int | None, name: str, dynamic_bytes: int) -> int:
+        _check(driver.cuModuleGetFunction(byref(handle := c_void_p()), module(context), name.encode()))
+        if dynamic_bytes:
+            _check(driver.cuFuncSetAttribute(handle, _MAX_DYNAMIC_SMEM, dynamic_bytes))
             _check(driver.cuFuncSetAttribute(handle, _LARGE_CLUSTERS, 1))
-        return handle.value
+        return handle.value or 0
 
     def bind(pointer: Any, binding: int) -> int:
         # An exception cannot pass through the C caller, which would take the call for a success.
         try:
-            call, handle = pointer[0], function(_context())
-            if (planned := plan(call)) is None:
-                return UNSUPPORTED
+            call, context = pointer[0], _context()
+            handle = function(context, entry, smem_bytes)
             if workspace_bytes(call) > call.workspace_bytes:
                 return WORKSPACE_TOO_SMALL
-            image = _image(planned, handle or 0, smem_bytes, binding)
+            if (planned := plan(call)) is None:
+                return UNSUPPORTED
+            image, copy = _image(planned, handle, smem_bytes, binding), bytes(_ATTRIBUTES_AT)
+            if planned.copy:
+                copy = _image(planned.copy, function(context, f"{entry}_copy", 0), 0, binding + _COPY_AT)
         except DriverError as error:
             return int(error.args[0])
         except Exception:
             traceback.print_exc()
             return LAUNCH_FAILED
         ctypes.memmove(binding, image, len(image))
+        ctypes.memmove(binding + _COPY_AT, copy, len(copy))
         return 0
 
     def launch(binding: int, stream: int | None) -> int:
-        c_void_p.from_address(binding + _STREAM_AT).value = stream
-        handle = c_void_p.from_address(binding + _FUNCTION_AT)
-        return int(driver.cuLaunchKernelEx(binding, handle, binding + _ADDRESSES_AT, None))
+        for image in binding + _COPY_AT, binding:
+            if handle := c_void_p.from_address(image + _FUNCTION_AT):
+                c_void_p.from_address(image + _STREAM_AT).value = stream
+                if status := driver.cuLaunchKernelEx(image, handle, image + _ADDRESSES_AT, None):
+                    return int(status)
+        return 0
 
     callbacks = (lambda pointer: workspace_bytes(pointer[0]), bind, launch)
     types: list[Any] = [field[1] for field in Kernel._fields_]

@@ -36,24 +36,31 @@ class Kernel(ctypes.Structure):
     )
 
 
-def is_plain_product(call: Call, family: Family) -> bool:
-    """One product, unscaled, with the bias that the family needs: all that a generated kernel computes."""
-    return call.batch == call.alpha == 1 and not call.beta and (family.epilogue == "none" or bool(call.bias))
+def suits_family(call: Call, family: Family) -> bool:
+    """The call has the operands that the family needs, and asks for nothing that it lacks."""
+    needed = [call.bias] * family.has_bias + [call.scale_a, call.scale_b] * bool(family.scaling)
+    sums = call.c if family.epilogue == "residual" else call.alpha == 1 and not call.beta
+    return bool(all(needed) and sums and (family.batched or call.batch == 1))
 
 
 def describe_status(status: int) -> str:
     return _STATUSES.get(status, f"CUDA error {status}")
 
 
-def make_call(problem: Problem, arguments: Sequence[int], **memory: int) -> Call:
-    """`memory` gives the device addresses, and the workspace's size, by their names in Call."""
+def make_call(problem: Problem, arguments: Sequence[int], **others: float) -> Call:
+    """`others` gives the device addresses and the remaining members, by their names in Call."""
     sizes = (problem.m, problem.n, problem.k, problem.batch, problem.lda, problem.ldb, problem.ldd)
-    return Call(*sizes, alpha=1.0, arguments=(c_int32 * 7)(*arguments), **memory)
+    return Call(*sizes, arguments=(c_int32 * 7)(*arguments), **{"alpha": 1.0, **others})
+
+
+def new_binding() -> tuple[int, object]:
+    """The address of a GemmpickBinding, and what keeps it alive."""
+    storage = ctypes.create_string_buffer(_BINDING_BYTES + _BINDING_ALIGNMENT)
+    return ctypes.addressof(storage) + -ctypes.addressof(storage) % _BINDING_ALIGNMENT, storage
 
 
 def run(kernel: Kernel, call: Call, stream: int = 0) -> None:
     """Binds and enqueues one product."""
-    storage = ctypes.create_string_buffer(_BINDING_BYTES + _BINDING_ALIGNMENT)
-    binding = ctypes.addressof(storage) + -ctypes.addressof(storage) % _BINDING_ALIGNMENT
+    binding, _storage = new_binding()
     if status := kernel.bind(call, binding) or kernel.launch(binding, stream):
         raise RuntimeError(describe_status(status))

@@ -11,7 +11,6 @@ from ..gemm.problem import Family, Problem, contiguous_sizes
 from .base import Array, Columns
 
 TMA_ALIGNMENT_BYTES = 16
-BIAS_EPILOGUES = ("none", "bias", "bias_relu", "bias_gelu", "bias_silu")
 
 
 class Rule(NamedTuple):
@@ -24,9 +23,15 @@ def all_hold(rules: Sequence[Rule], columns: Columns, family: Family) -> Array:
     return np.logical_and.reduce([rule.holds(columns, family) for rule in rules])
 
 
+def all_met(limits: Mapping[str, Array | None]) -> Array | None:
+    masks = [mask for mask in limits.values() if mask is not None]
+    return np.logical_and.reduce(masks) if masks else None
+
+
 def huge_sides(c: Columns, problem: Problem) -> tuple[Array, Array] | None:
     """The problem's sizes along tile_m and tile_n, or None if no count in 31 bits can overflow."""
-    if max(problem.m, problem.n) <= 2**18 and problem.m * problem.n <= 2**32 and problem.k <= 2**30:
+    outputs = problem.m * problem.n * problem.batch
+    if max(problem.m, problem.n, 64 * problem.batch) <= 2**18 and outputs <= 2**32 and problem.k <= 2**30:
         return None
     return np.where(c["swap_ab"], problem.n, problem.m), np.where(c["swap_ab"], problem.m, problem.n)
 
@@ -65,8 +70,8 @@ def misaligned(problem: Problem) -> dict[str, tuple[str, int, int]]:
     return found
 
 
-def require_tma_rows(problem: Problem) -> None:
-    for field, value, step in misaligned(problem).values():
+def require_tma_rows(problem: Problem, but_for: str = "") -> None:
+    for field, value, step in (cause for stride, cause in misaligned(problem).items() if stride != but_for):
         raise InputError(
             field,
             f"TMA needs rows that are a multiple of {TMA_ALIGNMENT_BYTES} bytes, so {field} must be "

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..gemm.problem import Problem, contiguous_sizes
+from ..gemm.problem import Family, Problem, contiguous_sizes
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -26,6 +26,32 @@ def emitted_strides(problem: Problem) -> dict[str, str | int]:
     return {
         stride: size if getattr(problem, stride) == getattr(problem, size) else getattr(problem, stride)
         for stride, size in sizes.items()
+    }
+
+
+def emitted_parameters(family: Family) -> list[tuple[str, str]]:
+    """The C type and name of gemmpick_gemm's parameters, up to the workspace."""
+    return [
+        *(("const void*", name) for name in "ab"),
+        *[("const float*", "scale_a"), ("const float*", "scale_b")] * bool(family.scaling),
+        *[("const void*", "bias")] * family.has_bias,
+        *[("const void*", "c"), ("float", "alpha"), ("float", "beta")] * (family.epilogue == "residual"),
+        ("void*", "d"),
+        *(("int", name) for name in ("m", "n", "k", "batch")[: 3 + family.batched]),
+    ]
+
+
+def emitted_signature(problem: Problem) -> dict[str, object]:
+    """What the templates of C++ files share."""
+    declared = [" ".join(parameter) for parameter in emitted_parameters(problem.family)]
+    return {
+        "parameters": ", ".join(declared),
+        "size_parameters": ", ".join(each for each in declared if each.startswith("int ")),
+        "strides": emitted_strides(problem),
+        "sizes": contiguous_sizes(problem.layout),
+        "order": ORDER_NAMES,
+        "problem": problem,
+        "family": problem.family,
     }
 
 

@@ -36,21 +36,52 @@ cublasLtHandle_t handle() {
   return created;
 }
 
+template <class Value>
+bool set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
+  return cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value);
+}
+
+// These and `set` return true on failure.
+bool set_addresses(cublasLtMatmulDesc_t operation, const GemmpickCall& call) {
+  return (EPILOGUE != CUBLASLT_EPILOGUE_DEFAULT &&
+          set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, call.bias)) ||
+         (INPUT_TYPE == CUDA_R_8F_E4M3 &&
+          (set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, call.scale_b) ||
+           set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, call.scale_a)));
+}
+
+bool describe(cublasLtMatrixLayout_t& layout, cudaDataType type, int64_t length, int64_t lines, int64_t pitch,
+              int32_t batch) {
+  const int64_t stride = lines * pitch;
+  return cublasLtMatrixLayoutCreate(&layout, type, length, lines, pitch) ||
+         (batch > 1 && (cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batch,
+                                                         sizeof batch) ||
+                        cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                                         &stride, sizeof stride)));
+}
+
 // A step that fails leaves the plan with no algorithms.
 Plan make_plan(const GemmpickCall& call) {
   Plan plan{};
-  const cublasOperation_t first = OPERATION_B, second = OPERATION_A;
   const bool a_as_stored = OPERATION_A == CUBLAS_OP_N, b_as_stored = OPERATION_B == CUBLAS_OP_N;
+  const auto compute = INPUT_TYPE == CUDA_R_32F ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  const auto vector = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
   cublasLtMatmulPreference_t preference = nullptr;
   const bool failed =
-      cublasLtMatmulDescCreate(&plan.operation, CUBLAS_COMPUTE_32F, CUDA_R_32F) ||
-      cublasLtMatmulDescSetAttribute(plan.operation, CUBLASLT_MATMUL_DESC_TRANSA, &first, sizeof first) ||
-      cublasLtMatmulDescSetAttribute(plan.operation, CUBLASLT_MATMUL_DESC_TRANSB, &second, sizeof second) ||
-      cublasLtMatrixLayoutCreate(&plan.a, INPUT_TYPE, a_as_stored ? call.k : call.m,
-                                 a_as_stored ? call.m : call.k, call.lda) ||
-      cublasLtMatrixLayoutCreate(&plan.b, INPUT_TYPE, b_as_stored ? call.n : call.k,
-                                 b_as_stored ? call.k : call.n, call.ldb) ||
-      cublasLtMatrixLayoutCreate(&plan.d, OUTPUT_TYPE, call.n, call.m, call.ldd) ||
+      !SUPPORTED || cublasLtMatmulDescCreate(&plan.operation, compute, CUDA_R_32F) ||
+      set(plan.operation, CUBLASLT_MATMUL_DESC_TRANSA, OPERATION_B) ||
+      set(plan.operation, CUBLASLT_MATMUL_DESC_TRANSB, OPERATION_A) ||
+      set(plan.operation, CUBLASLT_MATMUL_DESC_EPILOGUE, EPILOGUE) ||
+      set(plan.operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{FAST_ACCUM}) ||
+      set(plan.operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, call.sm_count) ||
+      (ROW_SCALES && (set(plan.operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, vector) ||
+                      set(plan.operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, vector))) ||
+      set_addresses(plan.operation, call) ||
+      describe(plan.a, INPUT_TYPE, a_as_stored ? call.k : call.m, a_as_stored ? call.m : call.k, call.lda,
+               call.batch) ||
+      describe(plan.b, INPUT_TYPE, b_as_stored ? call.n : call.k, b_as_stored ? call.k : call.n, call.ldb,
+               call.batch) ||
+      describe(plan.d, OUTPUT_TYPE, call.n, call.m, call.ldd, call.batch) ||
       cublasLtMatmulPreferenceCreate(&preference) ||
       cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                                            &kWorkspaceBytes, sizeof kWorkspaceBytes) ||
@@ -62,8 +93,9 @@ Plan make_plan(const GemmpickCall& call) {
 }
 
 const Plan& plan_for(const GemmpickCall& call) {
-  static std::map<std::array<int64_t, 6>, Plan> plans;
-  auto [entry, is_new] = plans.try_emplace({call.m, call.n, call.k, call.lda, call.ldb, call.ldd});
+  static std::map<std::array<int64_t, 8>, Plan> plans;
+  auto [entry, is_new] =
+      plans.try_emplace({call.m, call.n, call.k, call.lda, call.ldb, call.ldd, call.batch, call.sm_count});
   if (is_new) entry->second = make_plan(call);
   return entry->second;
 }
@@ -72,7 +104,7 @@ size_t workspace_bytes(const GemmpickCall*) { return kWorkspaceBytes; }
 
 int bind_operands(const GemmpickCall* call, GemmpickBinding* storage) {
   const Plan& plan = plan_for(*call);
-  if (call->batch != 1 || call->arguments[0] >= plan.algorithm_count) return GEMMPICK_UNSUPPORTED;
+  if (call->arguments[0] >= plan.algorithm_count) return GEMMPICK_UNSUPPORTED;
   if (call->workspace_bytes < kWorkspaceBytes) return GEMMPICK_WORKSPACE_TOO_SMALL;
   new (storage) Binding{&plan, *call};
   return GEMMPICK_OK;
@@ -80,9 +112,11 @@ int bind_operands(const GemmpickCall* call, GemmpickBinding* storage) {
 
 int launch(const GemmpickBinding* storage, cudaStream_t stream) {
   const auto& [plan, call] = *reinterpret_cast<const Binding*>(storage);
-  const cublasStatus_t status = cublasLtMatmul(
-      handle(), plan->operation, &call.alpha, call.b, plan->b, call.a, plan->a, &call.beta, call.d, plan->d,
-      call.d, plan->d, &plan->algorithms[call.arguments[0]].algo, call.workspace, kWorkspaceBytes, stream);
+  if (set_addresses(plan->operation, call)) return GEMMPICK_LAUNCH_FAILED;
+  const cublasStatus_t status =
+      cublasLtMatmul(handle(), plan->operation, &call.alpha, call.b, plan->b, call.a, plan->a, &call.beta,
+                     call.c ? call.c : call.d, plan->d, call.d, plan->d,
+                     &plan->algorithms[call.arguments[0]].algo, call.workspace, kWorkspaceBytes, stream);
   return status == CUBLAS_STATUS_SUCCESS ? GEMMPICK_OK : GEMMPICK_LAUNCH_FAILED;
 }
 

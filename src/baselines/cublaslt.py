@@ -15,7 +15,9 @@ from ..gemm.problem import Family
 from ..gemm.values import integer
 
 ALGORITHMS = 8
-_TYPES = {"bf16": "CUDA_R_16BF", "fp16": "CUDA_R_16F"}
+_TYPES = {"bf16": "CUDA_R_16BF", "fp16": "CUDA_R_16F", "fp8_e4m3": "CUDA_R_8F_E4M3", "fp32": "CUDA_R_32F"}
+# It has no SiLU.
+_EPILOGUES = {"bias": "BIAS", "bias_relu": "RELU_BIAS", "bias_gelu": "GELU_BIAS"}
 _OPERATIONS = {"T": "CUBLAS_OP_N", "N": "CUBLAS_OP_T"}
 
 
@@ -73,6 +75,10 @@ def _source(_: Sequence[CublasConfig], family: Family) -> Source:
             f"-DOUTPUT_TYPE={_TYPES[family.out_dtype]}",
             f"-DOPERATION_A={_OPERATIONS[family.layout[0]]}",
             f"-DOPERATION_B={_OPERATIONS[family.layout[1]]}",
+            f"-DEPILOGUE=CUBLASLT_EPILOGUE_{_EPILOGUES.get(family.epilogue, 'DEFAULT')}",
+            f"-DSUPPORTED={int(family.epilogue != 'bias_silu')}",
+            f"-DROW_SCALES={int(family.scaling == 'row')}",
+            f"-DFAST_ACCUM={int(family.fast_accum)}",
             f"-l:{library.name}",
         ),
         # The wheel's folder also holds runtime headers, which must not shadow the toolkit's.

@@ -5,12 +5,13 @@ from typing import Any
 
 from ..backends.cutlass.config import CHOICES, FORM, CutlassConfig
 from ..backends.cutlass.resources import max_stages
-from ..backends.cutlass.validity import SWIZZLES, rejections
-from ..gemm.errors import import_extra
+from ..backends.cutlass.validity import SWIZZLES, check_problem, max_tile_k, rejections
+from ..gemm.errors import InputError, import_extra
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Problem
 
-_PRECISIONS = {"bf16": "TST", "fp16": "HSH"}
+_PRECISIONS = {"bf16": "TST", "fp16": "HSH", "fp8_e4m3": "QQTST", "fp32": "SFS"}
+_SPARES = 32  # it does not know of fp8's second set of accumulators, so its first tiles may spill
 # It has no entry for the GH200, whose GPU is closest to the H200's.
 _GPUS = {
     "h100-sxm": "H100_SXM",
@@ -31,20 +32,28 @@ class MatmulHeuristics:
         self._interface = module.NvMatmulHeuristicsInterfaceEx(
             backend=target,
             flags=module.NvMatmulHeuristicsFlags.PERF_MODEL_BASED_AUTO_TUNING,
-            gpu=module.NvMatmulHeuristicsNvidiaGpu[_GPUS[gpu.name]],
+            gpu=module.NvMatmulHeuristicsNvidiaGpu[_GPUS[gpu.part]],
         )
         self._backend = self._interface.createBackend(target)
 
     def query(self, problem: Problem, count: int) -> list[Any]:
         layout = self._module.NvMatmulHeuristicsMatmulLayout[f"{problem.layout}_ROW_MAJOR"]
-        asked = self._interface.makeNvMatmulHeuristicsProblem(problem.m, problem.n, problem.k, layout, 1)
+        asked = self._interface.makeNvMatmulHeuristicsProblem(
+            problem.m, problem.n, problem.k, layout, problem.batch
+        )
         found = self._interface.getEx(asked, count, self._backend, precision=_PRECISIONS[problem.dtype])
         return [entry["kernel"] for entry in found]
 
     def suggestions(self, problem: Problem, count: int) -> list[tuple[CutlassConfig, ...]]:
         """Its first `count` distinct suggestions that can be built, each in every way to run it."""
+        try:
+            check_problem(problem)
+        except InputError:
+            return []
         # Its lists hold duplicates, and its answer to "the best one" may differ from a longer list's first.
-        kernels = self.query(problem, 1) + (self.query(problem, 2 * count) if count > 1 else [])
+        kernels = self.query(problem, 1)
+        if count > 1 or not any(_variants(kernel, problem) for kernel in kernels):
+            kernels += self.query(problem, 2 * count if count > 1 else _SPARES)
         distinct = dict.fromkeys(_variants(kernel, problem) for kernel in kernels)
         return [variants for variants in distinct if variants][:count]
 
@@ -58,7 +67,7 @@ def _variants(kernel: Any, problem: Problem) -> tuple[CutlassConfig, ...]:
         config = CutlassConfig(
             tile_m=kernel.cta_tile_m,
             tile_n=kernel.cta_tile_n,
-            tile_k=kernel.cta_tile_k,
+            tile_k=min(kernel.cta_tile_k, max_tile_k(problem.family)),
             cluster_m=kernel.cluster_m,
             cluster_n=kernel.cluster_n,
             stages=2,

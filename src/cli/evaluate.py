@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..api import load_selector
 from ..autotuner import scheduler
 from ..autotuner.console import make_app, print_tally, progress_bars, split_commas
 from ..gemm.errors import InputError
-from ..gemm.gpu import GPUS
-from ..gemm.request import Options, parse_backends
+from ..gemm.gpu import gpu_named, parse_gpu
+from ..gemm.problem import Family
+from ..gemm.request import BACKEND_NAMES, Options, parse_backends
 from ..model.store import SHIPPED_MODEL, load_model
+from .family import Batch, Epilogue, FastAccum, OutDtype, Scaling, chosen
 from .plan import Seed
 
 if TYPE_CHECKING:
@@ -47,12 +50,20 @@ def shapes(
 @app.command()
 def propose(
     shapes: Annotated[
-        Path | None, typer.Option(help="A table of problems.", show_default="the reference suite")
+        Path | None, typer.Option(help="Any file that `workload` reads.", show_default="the reference suite")
     ] = None,
     folder: Folder = _FOLDER,
     model: Models = None,
     budget: Annotated[int, typer.Option(min=1, max=8, help="Candidates for each method.")] = 8,
     dtype: str = "bf16",
+    layout: str = "TN",
+    epilogue: Epilogue = None,
+    scaling: Scaling = None,
+    fast_accum: FastAccum = False,
+    out_dtype: OutDtype = None,
+    batch: Batch = None,
+    gpu: Annotated[str | None, typer.Option(show_default="the first model's")] = None,
+    sm_count: scheduler.SmCount = None,
     backends: Annotated[list[str] | None, typer.Option(show_default="all")] = None,
     constant_b: Annotated[bool, typer.Option("--constant-b")] = False,
     oracle: Annotated[bool, typer.Option(help="Also time every known kernel, which regret needs.")] = True,
@@ -60,28 +71,63 @@ def propose(
         int | None, typer.Option(min=1, help="Only this many of them for each problem.")
     ] = None,
     nvmmh: Annotated[bool, typer.Option(help="Include nvMatmulHeuristics, from the nvmmh extra.")] = True,
+    simple: Annotated[bool, typer.Option(help="Include the analytical, fixed and random picks.")] = True,
+    allow_seen: Annotated[
+        bool, typer.Option("--allow-seen", help="Take (N, K) pairs that training had.")
+    ] = False,
+    known: Annotated[
+        Path | None,
+        typer.Option(
+            help="Measurements whose kernels join the oracle.", show_default="datasets/train, for its family"
+        ),
+    ] = None,
 ) -> None:
     """Record what each method would pick. This needs no GPU."""
     from ..autotuner.datasets import REFERENCE_SUITE, TRAINING_DATA, sound_kernels
     from ..eval.experiment import Experiment
-    from ..eval.methods import standard_methods, tabulate, with_oracle
-    from ..planning.shape_files import read_problems
+    from ..eval.methods import require_unseen, standard_methods, tabulate, with_oracle
+    from ..planning.plans import runnable
+    from ..planning.workloads.entries import Given
+    from ..planning.workloads.reading import problems_to_time
 
     if not shapes and not REFERENCE_SUITE.exists():
         raise InputError("--shapes", "is needed, since the reference suite comes only with a checkout")
-    models = [load_model(path) for path in model or [SHIPPED_MODEL]]
-    problems, gpu = (
-        read_problems(shapes or REFERENCE_SUITE, {"dtype": dtype, "constant_b": constant_b}),
-        GPUS[models[0].gpu],
+    selectors = [load_selector(path) for path in model] if model else [load_selector()]
+    trained_on = gpu_named(selectors[0].model.gpu)
+    target = parse_gpu(gpu or trained_on.part, sm_count) if gpu or sm_count else trained_on
+    defaults = chosen(
+        dtype=dtype,
+        layout=layout,
+        constant_b=constant_b,
+        epilogue=epilogue,
+        scaling=scaling,
+        fast_accum=fast_accum,
+        out_dtype=out_dtype,
+        batch=batch,
     )
     options = Options(top_k=budget, backends=parse_backends(split_commas(backends)) if backends else None)
-    proposals = tabulate(standard_methods(models, problems, options, nvmmh), problems)
+    read, notes = problems_to_time(shapes or REFERENCE_SUITE, Given(defaults=defaults))
+    problems, refusals = runnable(read, options.backends or BACKEND_NAMES)
+    for note in notes + refusals:
+        print(f"skipped {note}")
+    families = dict.fromkeys(problem.family for problem in problems)
+    models = [
+        each.nearest(target, family, options.backends or ()).model
+        for each in selectors
+        for family in families
+    ]
+    for each in () if allow_seen else models:
+        require_unseen(problems, each)
+    proposals = tabulate(standard_methods(selectors, problems, target, options, nvmmh, simple), problems)
     if oracle:
-        known = sound_kernels([TRAINING_DATA]) if TRAINING_DATA.exists() else []
-        proposals = with_oracle(proposals, known, models[0], options, oracle_size)
+        if not known and TRAINING_DATA.exists() and list(families) == [Family()] and not target.sm_budget:
+            known = TRAINING_DATA
+        proposals = with_oracle(
+            proposals, sound_kernels([known]) if known else [], selectors[0], target, options, oracle_size
+        )
     Experiment(folder).write_proposals(
         proposals,
-        gpu=gpu.name,
+        gpu=target.name,
         budget=budget,
         backends=options.backends,
         models=[each.name for each in models],
@@ -114,7 +160,8 @@ def run(
         print_tally(tally)
 
     cache = BuildCache()
-    runners = make_runners(cache, num_gpus, replay)
+    sm_count = gpu_named(Experiment(folder).read_proposals()[1]["gpu"]).sm_budget
+    runners = make_runners(cache, num_gpus, replay, sm_count)
     settings = Settings(0 if replay else compile_jobs, time_limit)
     with progress_bars() as advance:
         finished = run_experiment(Experiment(folder), runners, cache, settings, advance, print_stage)

@@ -105,7 +105,7 @@ def emit(
 ) -> None:
     """Write the pick as one source file, with its entry point: CUDA C++, or Python for triton and tile."""
     selection = selector.select(request)
-    write_source(selection, out)
+    write_source(selection, out, request.gpu.sm_budget)
     print(f"wrote {selection.best.name} to {out}")
     suffix = BACKENDS[selection.best.config.backend].source_suffix
     _warn([*selection.warnings, *[f"this source belongs in a {suffix} file"] * (out.suffix != suffix)])

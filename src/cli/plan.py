@@ -6,14 +6,16 @@ from typing import Annotated
 
 import typer
 
+from ..api import load_selector
 from ..autotuner.console import DEFAULT_REGISTRY, RegistryOption, make_app, split_commas
+from ..autotuner.scheduler import SmCount
 from ..gemm.dtype import parse_dtype
 from ..gemm.errors import InputError
 from ..gemm.gpu import parse_gpu
 from ..gemm.problem import LAYOUTS
 from ..gemm.request import parse_backends
 from ..gemm.values import choice
-from ..model.store import SHIPPED_MODEL, load_model
+from .family import Batch, Epilogue, FastAccum, OutDtype, Scaling, chosen
 from .request import ModelOption
 from .workload import DEFAULT_TOKENS, Dims, Tokens, Tp, read_given
 
@@ -46,8 +48,15 @@ def shapes(
 def write(
     tag: Annotated[str, typer.Option(help="The plan's name. Writing to a tag again adds to it.")],
     shapes: Annotated[Path, typer.Option(help="A table of shapes, or any file that `workload` reads.")],
-    dtype: Annotated[list[str] | None, typer.Option(help="bf16, fp16 or both.", show_default="bf16")] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="Any of bf16,fp16,fp8_e4m3,fp32.", show_default="bf16")
+    ] = None,
     layouts: Annotated[list[str] | None, typer.Option(help="Any of TN,TT,NN,NT.", show_default="TN")] = None,
+    epilogue: Epilogue = None,
+    scaling: Scaling = None,
+    fast_accum: FastAccum = False,
+    out_dtype: OutDtype = None,
+    batch: Batch = None,
     backends: Annotated[
         list[str] | None, typer.Option(help="Whose kernels to time.", show_default="cutlass")
     ] = None,
@@ -62,6 +71,9 @@ def write(
         str, typer.Option(help="static (by the estimate) or active (by the model).")
     ] = "static",
     pool: Annotated[str, typer.Option(help="promising, catalogue, measured or full.")] = "promising",
+    pool_size: Annotated[
+        int | None, typer.Option(min=1, help="Let the model choose this many of the pool.")
+    ] = None,
     per_problem: Annotated[int, typer.Option(min=1, help="Candidates to sample for each problem.")] = 100,
     random_kernels: Annotated[int, typer.Option(min=0, help="Add this many from the whole space.")] = 0,
     new_kernels: Annotated[
@@ -72,13 +84,14 @@ def write(
     ] = None,
     seed: Seed = 0,
     gpu: str = "h100-sxm",
+    sm_count: SmCount = None,
     model: ModelOption = None,
     db: RegistryOption = DEFAULT_REGISTRY,
 ) -> None:
     """Store in the registry which kernels to time on which problems."""
     from ..autotuner.datasets import TRAINING_DATA, sound_kernels
     from ..autotuner.registry import Registry
-    from ..planning.plans import POOLS, STRATEGIES, Choices, make_plan
+    from ..planning.plans import POOLS, STRATEGIES, Choices, make_plan, runnable
     from ..planning.workloads.reading import problems_to_time
 
     if split_commas(tag) != [tag]:
@@ -89,6 +102,9 @@ def write(
             "dtype": parse_dtype("--dtype", element),
             "layout": choice("--layouts", layout, LAYOUTS),
             "constant_b": constant_b,
+            **chosen(
+                epilogue=epilogue, scaling=scaling, fast_accum=fast_accum, out_dtype=out_dtype, batch=batch
+            ),
         }
         for element in split_commas(dtype) or ["bf16"]
         for layout in split_commas(layouts) or ["TN"]
@@ -96,16 +112,26 @@ def write(
     given = read_given(tokens, tp, dims)
     readings = [problems_to_time(shapes, replace(given, defaults=family)) for family in families]
     problems = list(dict.fromkeys(problem for found, _ in readings for problem in found))
-    for note in dict.fromkeys(note for _, notes in readings for note in notes):
-        print(f"skipped {note}")
     names = parse_backends(split_commas(backends)) if backends else Choices.backends
+    problems, refusals = runnable(problems, names)
+    for note in dict.fromkeys([*(note for _, notes in readings for note in notes), *refusals]):
+        print(f"skipped {note}")
     choices = Choices(
-        strategy, pool, exhaustive, per_problem, random_kernels, new_kernels, max_problems, seed, names
+        strategy,
+        pool,
+        exhaustive,
+        per_problem,
+        random_kernels,
+        new_kernels,
+        max_problems,
+        seed,
+        names,
+        pool_size,
     )
     measured = (
         sound_kernels([path for path in (db, TRAINING_DATA) if path.exists()]) if pool == "measured" else []
     )
-    plan = make_plan(problems, choices, parse_gpu(gpu), load_model(model or SHIPPED_MODEL), measured)
+    plan = make_plan(problems, choices, parse_gpu(gpu, sm_count), load_selector(model), measured)
     with Registry(db, create=True) as registry:
         registry.add_plan(tag, plan)
     timings = sum(map(len, plan.values()))

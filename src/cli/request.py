@@ -22,7 +22,7 @@ def _arguments(
     m: Annotated[int, typer.Argument(metavar="M")],
     n: Annotated[int, typer.Argument(metavar="N")],
     k: Annotated[int, typer.Argument(metavar="K")],
-    dtype: Annotated[str, typer.Option(help="bf16 or fp16.")] = "bf16",
+    dtype: Annotated[str, typer.Option(help="bf16, fp16, fp8_e4m3 or fp32.")] = "bf16",
     layout: Annotated[str, typer.Option(help="A then B; T is row-major.")] = "TN",
     out_dtype: str | None = None,
     batch: int = 1,

@@ -3,7 +3,7 @@
 from ..autotuner import scheduler
 from ..autotuner.console import DEFAULT_REGISTRY, RegistryOption, print_table, print_tally, progress_bars
 from ..gemm.errors import GemmpickError
-from ..gemm.request import Request, require_measurable
+from ..gemm.request import Request
 from ..model.selector import Selector
 
 
@@ -22,8 +22,7 @@ def tune(
     from ..backends.cache import BuildCache
     from ..workflows import tune
 
-    require_measurable(request.problem)
-    (runner,) = make_runners(BuildCache(), 1, replay)
+    (runner,) = make_runners(BuildCache(), 1, replay, request.gpu.sm_budget)
     with Registry(db, create=True) as registry, progress_bars() as advance:
         tally, rows = tune.tune(selector, request, registry, runner, compile_jobs, advance)
     print_tally(tally)

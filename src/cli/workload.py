@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +15,9 @@ from ..gemm.values import integer
 from ..planning.workloads.entries import Given
 from .pick import AsJson
 from .request import MeasuredOption, ModelOption
+
+if TYPE_CHECKING:
+    from ..planning.workloads.reading import Workload
 
 Tokens = Annotated[str, typer.Option(help="A model's configuration: the values of M.")]
 Tp = Annotated[int, typer.Option(min=1, help="A model's configuration: the tensor-parallel size.")]
@@ -34,6 +37,15 @@ def read_given(tokens: str, tp: int, dims: list[str] | None) -> Given:
     return Given(tuple(counts), tp, dims={name: _size("--dim", size) for name, _, size in pairs})
 
 
+def read_file(file: Path, given: Given, training: bool, dtype: str | None, constant_b: bool) -> "Workload":
+    from ..planning.workloads.reading import read_workload
+
+    if training and constant_b:
+        raise InputError("--constant-b", "does not hold in training, where B may be an activation")
+    defaults = {"constant_b": constant_b} | ({"dtype": parse_dtype("--dtype", dtype)} if dtype else {})
+    return read_workload(file, replace(given, training=training, defaults=defaults))
+
+
 def workload(
     file: Path,
     tokens: Tokens = DEFAULT_TOKENS,
@@ -45,22 +57,18 @@ def workload(
     dtype: Annotated[str | None, typer.Option(help="For models, and for rows that name none.")] = None,
     constant_b: Annotated[bool, typer.Option("--constant-b", help="Every B is weights.")] = False,
     gpu: str = "h100-sxm",
+    sm_count: Annotated[int | None, typer.Option(help="The SMs that a kernel may use.")] = None,
     backends: Annotated[list[str] | None, typer.Option(show_default="all")] = None,
     model: ModelOption = None,
     db: MeasuredOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Pick a kernel for each GEMM of a table, a log, a config.json or an ONNX model."""
-    from ..planning.workloads.reading import read_workload
     from ..workflows.workload import pick_all, predicted_gain
 
-    if training and constant_b:
-        raise InputError("--constant-b", "does not hold in training, where B may be an activation")
-    defaults = {"constant_b": constant_b} | ({"dtype": parse_dtype("--dtype", dtype)} if dtype else {})
-    read = read_workload(file, replace(read_given(tokens, tp, dims), training=training, defaults=defaults))
-    picked, skipped = pick_all(
-        load_selector(model, db), read, {"gpu": gpu, "backends": split_commas(backends) or None}
-    )
+    read = read_file(file, read_given(tokens, tp, dims), training, dtype, constant_b)
+    options = {"gpu": gpu, "sm_count": sm_count, "backends": split_commas(backends) or None}
+    picked, skipped = pick_all(load_selector(model, db), read, options)
     gain = predicted_gain(picked)
     if as_json:
         problems = [asdict(each.selection) | {"count": each.count, "place": each.place} for each in picked]
@@ -68,10 +76,11 @@ def workload(
             "problems": problems,
             "skipped": list(map(asdict, skipped)),
             "format": read.format,
+            "passed_over": read.passed_over,
             "predicted_gain": gain,
         }
         return print(json.dumps(answer, indent=2))
-    print(f"{file} was read as {read.format}\n")
+    print(f"{file} was read as {read}\n")
     print(f"{'M x N x K':<38}{'calls':>9}{'µs':>11}{'cuBLAS':>11}  pick, and where the problem first stands")
     for each in picked:
         problem, best, cublas_us = (

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..backends import BACKENDS
+from ..backends import BACKENDS, able_backends
 from ..backends.base import Config
 from ..baselines.cublaslt import ALGORITHMS, CublasConfig
 from ..baselines.nvmmh import MatmulHeuristics
 from ..gemm.errors import GemmpickError
-from ..gemm.gpu import GPUS, Gpu
+from ..gemm.gpu import Gpu
 from ..gemm.problem import Problem
-from ..gemm.request import Options, Request, require_measurable
-from ..model.candidates import Candidates
-from ..model.estimates import Estimator
+from ..gemm.request import Options, Request
+from ..model.candidates import Candidates, carried_over
+from ..model.estimates import Estimator, sizes_of
 from ..model.features import Extractor
 from ..model.predictor import pick_score
 from ..model.promotion import greedy_cover
@@ -49,8 +49,8 @@ def _in_order(configs: Sequence[Config]) -> Iterator[Proposal]:
     return (Proposal(config, place) for place, config in enumerate(configs, start=1))
 
 
-def learned(model: Model, gpu: Gpu, options: Options) -> Method:
-    selector = Selector(model)  # with no look-up, so that the model is what is scored
+def learned(selector: Selector, gpu: Gpu, options: Options) -> Method:
+    """The selector must have no look-up, so that the model is what is scored."""
 
     def propose(problem: Problem) -> Iterator[Proposal]:
         selection = selector.select(Request(problem, gpu, options))
@@ -60,25 +60,30 @@ def learned(model: Model, gpu: Gpu, options: Options) -> Method:
     return propose
 
 
-def _admitted(configs: Sequence[Config], problem: Problem, options: Options) -> list[Config]:
+def _admitted(configs: Sequence[Config], problem: Problem, gpu: Gpu, options: Options) -> list[Config]:
     listed = [config for config in configs if not options.backends or config.backend in options.backends]
-    reasons = Candidates(listed).rejections(problem)
+    reasons = Candidates(listed).rejections(problem, gpu)
     return [config for config, reason in zip(listed, reasons, strict=True) if not reason]
 
 
 def _simple_methods(
-    model: Model, gpu: Gpu, options: Options, problems: Sequence[Problem]
+    selector: Selector, gpu: Gpu, options: Options, problems: Sequence[Problem]
 ) -> dict[str, Method]:
     """They choose from the model's own shortlists, which flatters them: only the ranking differs."""
     random, family, budget = np.random.default_rng(0), problems[0].family, options.top_k
+    chooser = selector.nearest(gpu, family, options.backends or ())
+    model = chooser.model
 
     def shortlist(problem: Problem) -> list[Config]:
-        return _admitted(model.catalogue.shortlist(model.catalogue.range_of(problem.m)), problem, options)
+        listed = chooser.listed(
+            Request(problem, gpu, options), able_backends(options.backends or BACKENDS, problem)
+        )
+        return _admitted(listed.configs, problem, gpu, options)
 
     def analytical(problem: Problem) -> Iterator[Proposal]:
         configs = shortlist(problem)
         estimator = Estimator(Candidates(configs).hardware(problem.family), gpu, problem.family)
-        us = estimator(problem.m, problem.n, problem.k).us
+        us = estimator(*sizes_of(problem)).us
         return (
             Proposal(configs[row], i + 1, float(us[row]))
             for i, row in enumerate(us.argsort(kind="stable")[:budget])
@@ -88,7 +93,7 @@ def _simple_methods(
         configs = shortlist(problem)
         return _in_order([configs[row] for row in random.permutation(len(configs))[:budget]])
 
-    everything = _admitted(model.catalogue.configs, problems[0], options)
+    everything = _admitted(chooser.catalogue_for(family, gpu), problems[0], gpu, options)
     extractor = Extractor(Candidates(everything).hardware(family), gpu, family)
     training_sizes = random.permutation(model.sizes)[:300].tolist()
     scores = np.array([pick_score(model.predictor.log_us(*extractor(*sizes))) for sizes in training_sizes])
@@ -115,20 +120,22 @@ def _nvmmh(gpu: Gpu, budget: int) -> Method:
 
 
 def standard_methods(
-    models: Sequence[Model], problems: Sequence[Problem], options: Options, with_nvmmh: bool = True
+    selectors: Sequence[Selector],
+    problems: Sequence[Problem],
+    gpu: Gpu,
+    options: Options,
+    with_nvmmh: bool = True,
+    with_simple: bool = True,
 ) -> dict[str, Method]:
-    """The first model is the one under test. Each is named after its ranker. `top_k` is the budget."""
-    gpu = GPUS[models[0].gpu]
-    for problem in problems:
-        require_measurable(problem)
-        for name in options.backends or BACKENDS:
-            BACKENDS[name].check_problem(problem)
+    """The first selector is the one under test. Each is named after its ranker. `top_k` is the budget."""
     methods = {}
-    for model in models:
-        require_unseen(problems, model)
-        name = model.training["recipe"]["ranker"]
-        methods[model.name if name in methods else name] = learned(model, gpu, options)
-    methods |= _simple_methods(models[0], gpu, options, problems)
+    for selector in selectors:
+        name = selector.model.training["recipe"]["ranker"]
+        methods[selector.model.name if name in methods else name] = learned(selector, gpu, options)
+    if with_simple:
+        if len({problem.family for problem in problems}) > 1:
+            raise GemmpickError("one fixed kernel cannot run several families: use --no-simple")
+        methods |= _simple_methods(selectors[0], gpu, options, problems)
     methods |= {NVMMH: _nvmmh(gpu, options.top_k)} if with_nvmmh else {}
     return methods | {CUBLAS: cublas_algorithms}
 
@@ -146,7 +153,8 @@ def tabulate(methods: Mapping[str, Method], problems: Sequence[Problem]) -> pd.D
 def with_oracle(
     proposals: pd.DataFrame,
     kernels: Sequence[Config],
-    model: Model,
+    selector: Selector,
+    gpu: Gpu,
     options: Options,
     size: int | None = None,
 ) -> pd.DataFrame:
@@ -154,20 +162,29 @@ def with_oracle(
 
     With `size`, a problem gets only that many of those kernels, by turns the model's and the estimate's best.
     """
-    gpu, problems = GPUS[model.gpu], list(proposals["problem"].unique())
-    proposed = proposals.loc[proposals["method"] != CUBLAS, "config"].unique()
-    known = dict.fromkeys(config.kernel for config in (*kernels, *model.catalogue.configs, *proposed))
-    everything = [kernel for kernel in known if not options.backends or kernel.backend in options.backends]
-    pools = {family: Pool(everything, gpu, family) for family in {problem.family for problem in problems}}
-    runners_up = learned(model, gpu, replace(options, top_k=_RUNNERS_UP))
+    problems, ours = list(proposals["problem"].unique()), proposals[proposals["method"] != CUBLAS]
+    pools, predictors = {}, {}
+    for family in {problem.family for problem in problems}:
+        chooser = selector.nearest(gpu, family, options.backends or ())
+        proposed = ours.loc[[problem.family == family for problem in ours["problem"]], "config"].unique()
+        given = [config for _, config in carried_over(kernels, family, family, gpu)]
+        known = dict.fromkeys(c.kernel for c in (*given, *chooser.catalogue_for(family, gpu), *proposed))
+        everything = [
+            kernel for kernel in known if not options.backends or kernel.backend in options.backends
+        ]
+        pools[family], predictors[family] = Pool(everything, gpu, family), chooser.model.predictor
+    runners_up = learned(
+        selector, gpu, replace(options, top_k=min(_RUNNERS_UP, size // 4 + 1) if size else _RUNNERS_UP)
+    )
 
     def oracle(problem: Problem) -> Iterator[Proposal]:
-        configs = pools[problem.family].one_launch_each(problem)
+        able = able_backends(options.backends or BACKENDS, problem)
+        configs = [c for c in pools[problem.family].one_launch_each(problem) if c.backend in able]
         if size:
             extractor = Extractor(Candidates(configs).hardware(problem.family), gpu, problem.family)
-            matrix, log_estimate = extractor(problem.m, problem.n, problem.k)
+            matrix, log_estimate = extractor(*sizes_of(problem))
             orders = (
-                pick_score(model.predictor.log_us(matrix, log_estimate)).argsort(),
+                pick_score(predictors[problem.family].log_us(matrix, log_estimate)).argsort(),
                 log_estimate.argsort(),
             )
             configs = [configs[row] for row in pd.unique(np.column_stack(orders).ravel())[:size]]

@@ -19,7 +19,7 @@ from ..autotuner.sweep import Advance, Settings, Tally, run_sweep
 from ..backends.cache import BuildCache
 from ..backends.frames import configs_by_problem, is_ours
 from ..gemm.errors import GemmpickError
-from ..gemm.gpu import GPUS, Gpu
+from ..gemm.gpu import Gpu, gpu_named
 from ..planning.sampling import Pool
 from .experiment import MAX_BUDGET, ORACLE, Experiment
 
@@ -105,7 +105,7 @@ def run_experiment(
             return False
         screen = registry.measurements(["screen"])
         registry.add_plan(
-            "trial", _trial_plan(proposals, pd.concat([screen, *earlier]), GPUS[facts["gpu"]]), TRIAL
+            "trial", _trial_plan(proposals, pd.concat([screen, *earlier]), gpu_named(facts["gpu"])), TRIAL
         )
         # Everything is built first, so that all of a problem's contenders share their rounds.
         if not ((not settings.compile_jobs or run("trial", ())) and run("trial", runners)):

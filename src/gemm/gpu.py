@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from .values import choice
+from .values import choice, integer
 
 MAX_SMEM_PER_BLOCK = 232_448
 SMEM_PER_SM = 233_472
@@ -22,10 +22,16 @@ class Gpu:
     l2_bytes_per_us: float
     dram_bytes_per_us: float  # what a large copy reaches
     memory_bytes: int
+    sm_budget: int = 0  # if a launch must leave some SMs free, the number that it may use
     sm_count: int = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "sm_count", sum(self.gpc_sms))
+        object.__setattr__(self, "sm_count", self.sm_budget or sum(self.gpc_sms))
+
+    @property
+    def part(self) -> str:
+        """The name without the budget."""
+        return self.name.partition("@")[0]
 
     @property
     def peak_flops_per_us(self) -> float:
@@ -33,7 +39,8 @@ class Gpu:
 
     def cluster_sms(self, blocks: int) -> int:
         """The SMs that clusters of this size fill at one block each (cudaOccupancyMaxActiveClusters)."""
-        return max(sum(sms - sms % blocks for sms in self.gpc_sms), blocks)
+        filled = sum(sms - sms % blocks for sms in self.gpc_sms)
+        return max(min(filled, self.sm_count - self.sm_count % blocks), blocks)
 
 
 _MIB, _GIB = 2**20, 2**30
@@ -66,8 +73,17 @@ _DEVICE_NAMES = {
 }
 
 
-def parse_gpu(value: object) -> Gpu:
-    return GPUS[choice("gpu", value, GPUS, {"h100": "h100-sxm"})]
+def parse_gpu(value: object, sm_count: object = None) -> Gpu:
+    gpu = GPUS[choice("gpu", value, GPUS, {"h100": "h100-sxm"})]
+    if sm_count is None or (budget := integer("sm_count", sm_count, high=gpu.sm_count)) == gpu.sm_count:
+        return gpu
+    return replace(gpu, name=f"{gpu.name}@{budget}", sm_budget=budget)
+
+
+def gpu_named(name: str) -> Gpu:
+    """The inverse of Gpu.name, under which measurements and models are stored."""
+    part, _, budget = name.partition("@")
+    return parse_gpu(part, int(budget) if budget.isdecimal() else budget or None)
 
 
 def gpu_of_device(device_name: str) -> Gpu | None:

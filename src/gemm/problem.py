@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from .dtype import ELEMENT_BYTES, parse_dtype
@@ -22,10 +24,30 @@ class Family(NamedTuple):
     epilogue: str = "none"
     scaling: str | None = None
     fast_accum: bool = False
+    batched: bool = False
 
     @property
     def name(self) -> str:
-        return "_".join("fast" if part is True else str(part) for part in self if part)
+        parts = (*self[:5], self.fast_accum and "fast", self.batched and "batched")
+        return "_".join(part for part in parts if part)
+
+    @property
+    def has_bias(self) -> bool:
+        return self.epilogue.startswith("bias")
+
+    @property
+    def in_bytes(self) -> int:
+        return ELEMENT_BYTES[self.dtype]
+
+    @property
+    def out_bytes(self) -> int:
+        return ELEMENT_BYTES[self.out_dtype]
+
+
+@cache
+def family_named(name: str) -> Family:
+    values = (ELEMENT_BYTES, LAYOUTS, ELEMENT_BYTES, EPILOGUES, (None, *SCALINGS), *[(False, True)] * 2)
+    return next(family for family in map(Family._make, product(*values)) if family.name == name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,16 +69,26 @@ class Problem:
 
     @property
     def family(self) -> Family:
-        return Family(self.dtype, self.layout, self.out_dtype, self.epilogue, self.scaling, self.fast_accum)
+        return Family(
+            self.dtype,
+            self.layout,
+            self.out_dtype,
+            self.epilogue,
+            self.scaling,
+            self.fast_accum,
+            self.batch > 1,
+        )
 
     @property
     def operand_bytes(self) -> int:
         """Of A, B and D, without padding."""
         in_bytes = (self.m + self.n) * self.k * ELEMENT_BYTES[self.dtype]
-        return in_bytes + self.m * self.n * ELEMENT_BYTES[self.out_dtype]
+        return self.batch * (in_bytes + self.m * self.n * ELEMENT_BYTES[self.out_dtype])
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k} {self.dtype} {self.layout}"
+        return (
+            f"{self.batch} of " * (self.batch > 1) + f"{self.m}x{self.n}x{self.k} {self.dtype} {self.layout}"
+        )
 
 
 PROBLEM_FIELDS = tuple(field.name for field in fields(Problem))
@@ -81,6 +113,8 @@ def parse_problem(given: Mapping[str, object]) -> Problem:
     for field in ("scaling", "fast_accum"):
         if given.get(field) and not fp8:
             raise InputError(field, f"applies to fp8 only, and dtype is {dtype}")
+    if "block" in str(given.get("scaling")).lower():
+        raise InputError("scaling", "block scales are not supported; use tensor or row")
     lda, ldb, ldd = (
         integer(field, given[field], low=sizes[size]) if field in given else sizes[size]
         for field, size in contiguous_sizes(layout).items()
@@ -111,6 +145,16 @@ def resized(p: Problem, m: object, n: object, k: object) -> Problem:
         sizes["m"], sizes["n"], sizes["k"], p.dtype, p.layout, p.out_dtype, p.batch, lda, ldb, ldd,
         p.epilogue, p.scaling, p.fast_accum, p.constant_b,
     )  # fmt: skip
+
+
+def plainest_problem(family: Family) -> Problem:
+    """One that every valid kernel of the family can run."""
+    return make_problem(64, 64, 64, batch=1 + family.batched, constant_b=True, **family_fields(family))
+
+
+def family_fields(family: Family) -> dict[str, object]:
+    """As a request has them, but for the size of the batch."""
+    return {name: value for name, value in family._asdict().items() if name != "batched" and value}
 
 
 def make_problem(m: int, n: int, k: int, **others: object) -> Problem:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 from .errors import InputError
 from .gpu import Gpu, parse_gpu
-from .problem import PROBLEM_FIELDS, Problem, contiguous_sizes, parse_problem
+from .problem import PROBLEM_FIELDS, Problem, parse_problem
 from .values import boolean, choice, integer, reject_unknown
 
 BACKEND_NAMES = ("cutlass", "cuda", "triton", "tile")
@@ -40,41 +40,28 @@ def parse_request(flat: Mapping[str, object]) -> Request:
         if flat.get(size) is not None and flat.get(size.lower()) is not None:
             raise InputError(size, f"is given twice, as {size} and as {size.lower()}")
     problem = parse_problem(given)
-    gpu = parse_gpu(given.get("gpu", "h100-sxm"))
+    gpu = parse_gpu(given.get("gpu", "h100-sxm"), given.get("sm_count"))
     options = Options(
         batch_invariant=boolean("batch_invariant", given.get("batch_invariant", False)),
         backends=parse_backends(given["backends"]) if "backends" in given else None,
         top_k=integer("top_k", given.get("top_k", 1), high=MAX_TOP_K),
         scope=choice("scope", given.get("scope", "verified"), SCOPES),
     )
-    _require_built(problem)
-    if integer("sm_count", given.get("sm_count", gpu.sm_count), high=gpu.sm_count) != gpu.sm_count:
-        raise InputError("sm_count", f"a budget below the GPU's {gpu.sm_count} SMs is not supported yet")
-    if options.batch_invariant:
-        raise InputError("batch_invariant", "true is not supported yet")
+    require_supported(problem)
     return Request(problem, gpu, options)
 
 
-def _require_built(problem: Problem) -> None:
-    """Refuses, by name, the values that no kernel is built and checked for yet."""
-    if problem.dtype not in ("bf16", "fp16"):
-        raise InputError("dtype", f"{problem.dtype} is not supported yet; use bf16 or fp16")
-    if problem.epilogue == "residual":
-        raise InputError("epilogue", "residual is not supported yet")
-    _require(problem, {"out_dtype": problem.dtype, "batch": 1}, "is not supported yet")
-
-
-def require_measurable(problem: Problem) -> None:
-    """The timer makes packed operands, and no bias."""
-    _require_built(problem)
-    packed = {field: getattr(problem, size) for field, size in contiguous_sizes(problem.layout).items()}
-    _require(problem, {"epilogue": "none", **packed}, "cannot be timed yet")
-
-
-def _require(problem: Problem, working: Mapping[str, object], cause: str) -> None:
-    for field, value in working.items():
-        if getattr(problem, field) != value:
-            raise InputError(field, f"{getattr(problem, field)} {cause}; use {value}")
+def require_supported(problem: Problem) -> None:
+    """Refuses, by name, what no back end takes."""
+    fp8 = problem.dtype == "fp8_e4m3"
+    if problem.out_dtype not in (outputs := ("bf16", "fp16") if fp8 else (problem.dtype,)):
+        raise InputError(
+            "out_dtype", f"must be {' or '.join(outputs)} for {problem.dtype}, not {problem.out_dtype}"
+        )
+    if fp8 and problem.layout != "TN":
+        raise InputError(
+            "layout", f"fp8 tensor cores read both operands along K, so it must be TN, not {problem.layout}"
+        )
 
 
 def parse_backends(value: object) -> tuple[str, ...]:

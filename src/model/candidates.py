@@ -1,13 +1,48 @@
 """A list of configurations from any back ends, in the array forms that ranking needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..backends import BACKENDS
+from ..backends import BACKENDS, able_backends
 from ..backends.base import Array, Columns, Config, Hardware
-from ..gemm.problem import Family, Problem
+from ..gemm.gpu import Gpu
+from ..gemm.problem import Family, Problem, plainest_problem
+
+
+def request_limits(h: Hardware, problem: Problem, gpu: Gpu | None, batch_invariant: bool) -> dict[str, Array]:
+    """What a budget of SMs and batch invariance ask of any back end's kernels: a mask for each reason."""
+    limits = {}
+    if gpu and gpu.sm_budget:
+        along_m, along_n = h.pair(h.tile_m * h.cluster_m, h.tile_n * h.cluster_n)
+        clusters = np.ceil(problem.m / along_m) * np.ceil(problem.n / along_n) * problem.batch
+        blocks = np.where(h.bounded_grid, 1, clusters) * h.cluster_m * h.cluster_n * h.cluster_k
+        limits[f"sm_count: its grid would spread over more than {gpu.sm_budget} SMs"] = (
+            blocks <= gpu.sm_budget
+        )
+        limits["sm_count: an early launch would let the next kernel wait on the free SMs"] = ~h.early_launch
+    if batch_invariant:
+        reason = "batch_invariant: only a kernel that runs wgmma over all of K in order keeps a row's bits"
+        limits[reason] = (h.split_k == 1) & ~h.stream_k & (h.tile_m >= 64)
+    return limits
+
+
+def carried_over(
+    configs: Iterable[Config], source: Family, target: Family, gpu: Gpu
+) -> list[tuple[int, Config]]:
+    """Measured configurations' valid counterparts in another family or budget, each with its origin."""
+    origins: dict[Config, int] = {}
+    able = able_backends(BACKENDS, plainest_problem(target))
+    for place, config in ((place, config) for place, config in enumerate(configs) if config.backend in able):
+        for counterpart in BACKENDS[config.backend].carry_over(config, source, target, gpu.sm_budget):
+            origins.setdefault(counterpart, place)
+    reasons = Candidates(list(origins)).rejections(plainest_problem(target))
+    return [
+        (place, config)
+        for (config, place), reason in zip(origins.items(), reasons, strict=True)
+        if not reason
+    ]
 
 
 @dataclass(frozen=True)
@@ -22,6 +57,7 @@ class Candidates:
         self.configs = list(configs)
         names = np.array([config.backend for config in self.configs])
         self._parts = []
+        self._hardware: dict[Family, Hardware] = {}
         for name in dict.fromkeys(names.tolist()):
             rows = np.flatnonzero(names == name)
             self._parts.append(
@@ -32,22 +68,31 @@ class Candidates:
         return len(self.configs)
 
     def hardware(self, family: Family) -> Hardware:
-        joined = Hardware.join(
-            [BACKENDS[part.backend].hardware(part.columns, family) for part in self._parts]
-        )
-        return joined.take(np.argsort(np.concatenate([part.rows for part in self._parts])))
+        if family not in self._hardware:
+            joined = Hardware.join([BACKENDS[p.backend].hardware(p.columns, family) for p in self._parts])
+            self._hardware[family] = joined.take(np.argsort(np.concatenate([p.rows for p in self._parts])))
+        return self._hardware[family]
 
-    def rejections(self, problem: Problem) -> list[str]:
+    def rejections(
+        self, problem: Problem, gpu: Gpu | None = None, batch_invariant: bool = False
+    ) -> list[str]:
         reasons = np.empty(len(self), dtype=object)
         for part in self._parts:
             reasons[part.rows] = BACKENDS[part.backend].rejections(part.columns, problem)
+        if (batch_invariant or (gpu and gpu.sm_budget)) and len(valid := np.flatnonzero(reasons == "")):
+            hardware = Candidates([self.configs[row] for row in valid]).hardware(problem.family)
+            for reason, met in request_limits(hardware, problem, gpu, batch_invariant).items():
+                reasons[valid[~met]] = reason
         return list(reasons)
 
-    def unfit(self, problem: Problem) -> Array | None:
+    def unfit(self, problem: Problem, gpu: Gpu) -> Array | None:
         """The rows of valid configurations that cannot launch on the problem's sizes, if there are any."""
         rows = [
             part.rows[~fits]
             for part in self._parts
             if (fits := BACKENDS[part.backend].fits(part.columns, problem)) is not None
         ]
+        if gpu.sm_budget:
+            limits = request_limits(self.hardware(problem.family), problem, gpu, False)
+            return np.unique(np.concatenate([*rows, *(np.flatnonzero(~met) for met in limits.values())]))
         return np.concatenate(rows) if rows else None

@@ -1,6 +1,7 @@
 """The catalogue: configurations that ran correctly on a GPU, with a shortlist for each range of M."""
 
 from bisect import bisect_left
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +20,11 @@ class Catalogue:
 
     @cached_property
     def backends(self) -> frozenset[str]:
-        return frozenset(config.backend for config in self.configs)
+        return frozenset(self.backend_counts)
+
+    @cached_property
+    def backend_counts(self) -> Counter[str]:
+        return Counter(config.backend for config in self.configs)
 
     def range_of(self, m: int) -> int:
         return bisect_left(self.m_edges, m)

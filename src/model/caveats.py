@@ -30,26 +30,39 @@ class Caveats:
             )
         if gpu.name != model.gpu:
             warnings.append(
-                f"{gpu.name} was not measured: times are scaled from {model.gpu} by its descriptor"
+                f"{gpu.name} was not measured in this family: "
+                f"times are scaled from {model.gpu} by its descriptor"
             )
+        if problem.dtype == "fp32":
+            warnings.append("fp32 runs on TF32 tensor cores, which keep 10 bits of each input's fraction")
         if (family := problem.family) not in self._of_family:
             self._of_family[family] = self._unmeasured(family)
         warnings += self._of_family[family]
         for (name, low, high), size in zip(self._size_limits, (problem.m, problem.n, problem.k), strict=True):
             if not low <= size <= high:
                 warnings.append(f"{name} = {size} lies outside the measured range, {low} to {high}")
-        if (times := problem.m * problem.n * problem.k / self._largest_product) > 2:
+        if 1 < (largest := model.training.get("largest_batch", 1)) < problem.batch:
+            warnings.append(f"batch = {problem.batch} lies outside the measured range, 2 to {largest}")
+        if (times := problem.m * problem.n * problem.k * problem.batch / self._largest_product) > 2:
             warnings.append(f"the product has {times:.3g} times the work of the largest that was measured")
         if problem.operand_bytes > gpu.memory_bytes:
-            warnings.append(f"the operands do not fit in the memory of one {gpu.name}")
+            warnings.append(f"the operands do not fit in the memory of one {gpu.part}")
         return tuple(warnings)
 
     def _unmeasured(self, family: Family) -> list[str]:
-        twin = _TIMED_ALIKE.get(family.dtype, family.dtype)
-        if {family.name, family._replace(dtype=twin, out_dtype=twin).name} & set(self._model.families):
+        dtype, out_dtype = (_TIMED_ALIKE.get(name, name) for name in (family.dtype, family.out_dtype))
+        twin = family._replace(dtype=dtype, out_dtype=out_dtype)
+        if {family.name, twin.name} & set(self._model.families):
             return []
-        epilogue = f" with {family.epilogue}" * (family.epilogue != "none")
-        borrowed = ", ".join(self._model.families)
-        return [
-            f"{family.dtype} in {family.layout}{epilogue} was not measured: times are those of {borrowed}"
-        ]
+        extras = (
+            family.epilogue != "none" and family.epilogue,
+            family.scaling and f"{family.scaling} scales",
+            family.fast_accum and "fast_accum",
+            family.batched and "a batch",
+        )
+        described = (
+            f"{family.dtype} in {family.layout} with {', '.join(e for e in extras if e)}".removesuffix(
+                " with "
+            )
+        )
+        return [f"{described} was not measured: times are those of {', '.join(self._model.families)}"]

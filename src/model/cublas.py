@@ -34,7 +34,8 @@ class CublasPredictor:
         )
 
 
-def fit_cublas(features: Array, log_us: Array) -> CublasPredictor:
+def fit_cublas(features: Array, log_us: Array, earlier: CublasPredictor | None = None) -> CublasPredictor:
+    """With `earlier`, it keeps those functions and learns only how the new times differ."""
     random = np.random.default_rng(0)
     inputs, log_ratio = features[:, PROBLEM_ROWS], log_us - features[:, _FLOOR]
     directions = random.normal(0, _BANDWIDTH, (inputs.shape[1], _WIDTH)) / standardiser(inputs)[1][:, None]
@@ -42,10 +43,15 @@ def fit_cublas(features: Array, log_us: Array) -> CublasPredictor:
     centres = inputs[random.integers(len(inputs), size=_WIDTH)]
     arrays = {"directions": directions, "phases": -(centres * directions.T).sum(axis=1)}
     arrays |= {"low": inputs.min(axis=0), "high": inputs.max(axis=0)}
+    if earlier:
+        arrays, log_ratio = dict(earlier.arrays), log_us - earlier.log_us(features)
     basis, weights = CublasPredictor(arrays)._basis(features), np.ones(len(features))
     # cuBLASLt now and then picks a poor kernel. Reweighting keeps those problems from pulling the rest.
     for _ in range(3):
         coefficients, intercept = solve_ridge(basis, log_ratio, weights, _PENALTY)
         weights = 0.05 / np.maximum(np.abs(basis @ coefficients + intercept - log_ratio), 0.05)
-    arrays |= {"coefficients": coefficients, "intercept": intercept}
+    arrays |= {
+        name: arrays.get(name, 0) + change
+        for name, change in (("coefficients", coefficients), ("intercept", intercept))
+    }
     return CublasPredictor({name: np.asarray(values, dtype=np.float32) for name, values in arrays.items()})

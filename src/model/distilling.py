@@ -1,6 +1,6 @@
 """Distils an ensemble into one network, which is quick enough for every pick."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +9,9 @@ import pandas as pd
 from ..backends import BACKENDS
 from ..backends.base import Array, Hardware
 from ..gemm.gpu import Gpu
-from ..gemm.problem import Family
+from ..gemm.problem import Family, Problem, resized
 from .candidates import Candidates
-from .estimates import Estimator
+from .estimates import Estimator, sizes_of
 from .features import FEATURES, Extractor
 from .predictor import Predictor
 from .rankers.base import Examples, Ranker, Recipe
@@ -27,11 +27,12 @@ Lesson = tuple[Array, Array, Array]
 """Features, the log of the estimate, and the number of each row's problem."""
 
 
-def _moved(sizes: Array, random: np.random.Generator) -> Array:
+def _moved(problems: Sequence[Problem], random: np.random.Generator) -> Array:
     """Sizes nearby. N and K move in steps of 64, which keeps their alignment."""
-    steps = np.array([1, 64, 64])
+    sizes, steps = np.array([(p.m, p.n, p.k) for p in problems]), np.array([1, 64, 64])
     change = np.round(sizes * np.expm1(random.normal(0, 0.3, sizes.shape)) / steps).astype(int) * steps
-    return np.where(sizes + change > 0, sizes + change, sizes)
+    moved = np.where(sizes + change > 0, sizes + change, sizes).tolist()
+    return np.array([sizes_of(resized(p, *each)) for p, each in zip(problems, moved, strict=True)])
 
 
 def _of_measured(timed: pd.DataFrame, sizes: Array, gpu: Gpu, family: Family) -> Lesson:
@@ -54,15 +55,15 @@ def _of_whole_space(
 
 
 def _lessons(timed: pd.DataFrame, gpu: Gpu) -> Iterator[Lesson]:
-    random, problems = np.random.default_rng(1), timed.drop_duplicates("group")["problem"]
-    sizes, family = np.array([(p.m, p.n, p.k) for p in problems]), problems.iloc[0].family
+    random, problems = np.random.default_rng(1), list(timed.drop_duplicates("group")["problem"])
+    sizes, family = np.array([sizes_of(p) for p in problems]), problems[0].family
     for copy in range(_COPIES):
-        yield _of_measured(timed, _moved(sizes, random) if copy else sizes, gpu, family)
+        yield _of_measured(timed, _moved(problems, random) if copy else sizes, gpu, family)
     for name in sorted({config.backend for config in timed["config"].unique()}):
         backend = BACKENDS[name]
         if len(space := backend.hardware(backend.kernels(family), family)) > 10 * _DRAWN:
             space = replace(space, early_launch=random.random(len(space)) < 0.7)
-            yield _of_whole_space(space, _moved(sizes, random), gpu, family, random)
+            yield _of_whole_space(space, _moved(problems, random), gpu, family, random)
 
 
 def distil(

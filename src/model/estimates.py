@@ -10,7 +10,7 @@ import numpy as np
 from ..backends.base import BAND_BYTES, BAND_ROWS, BANDED, Array, Hardware
 from ..gemm.dtype import ELEMENT_BYTES
 from ..gemm.gpu import REGISTERS_PER_SM, SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK, THREADS_PER_SM, Gpu
-from ..gemm.problem import Family
+from ..gemm.problem import Family, Problem
 
 BOUNDS = ("tensor cores", "SM load path", "L2 bandwidth", "DRAM bandwidth", "load latency")
 LAUNCH_US = 1.5
@@ -21,6 +21,7 @@ _SMEM_BYTES_PER_CYCLE = 128
 _WORKSPACE_RESET_US = 2.0  # a memset before each launch, which also breaks dependent launch
 _REDUCTION_STEP_US = 0.7  # parts of K are added one after another, through global memory
 _CLUSTER_SUM_US = 0.3  # parts of K that are sent within a cluster arrive together
+_COPY_US = 1.5  # one more kernel in the chain, which loads once and stores once
 _STREAM_K_MIN_STEPS = 8  # CUTLASS gives no block a shorter piece of K
 # Each half of L2 keeps its own copy of what its SMs read. Data survives while this share of L2 passes
 # between two uses of it, and is gone once that much more has. Both are fitted to Nsight Compute's counters.
@@ -29,6 +30,11 @@ _STRADDLE_COST = 0.25  # 128 bytes of a row that is off the 32-byte grid touch f
 _SUM_BOUNDS = np.ones(len(BOUNDS))
 # The swizzle that the scheduler allows, by the number of tiles on the shorter side.
 _SWIZZLE_LIMIT = np.array([1, 1, 2, 4, 4, 4, 8], dtype=np.float32)
+
+
+def sizes_of(p: Problem) -> tuple[int, ...]:
+    """The arguments of an Estimator or an Extractor. The pitch that matters is the larger input's."""
+    return p.m, p.n, p.k, p.batch, p.lda if p.m > p.n else p.ldb, p.ldd
 
 
 def blocks_per_sm(hardware: Hardware) -> Array:
@@ -72,6 +78,8 @@ class Estimator:
         h = hardware
         self.gpu = gpu
         self.in_bytes, self.out_bytes = ELEMENT_BYTES[family.dtype], ELEMENT_BYTES[family.out_dtype]
+        self.moved_out_bytes = self.out_bytes * (1 + (family.epilogue == "residual"))
+        self._batched, self._copies = family.batched, None if h.reads_in_place.all() else ~h.reads_in_place
         self._l2_keeps_bytes, self._l2_fades_bytes = _L2_KEEPS * gpu.l2_bytes, _L2_FADES * gpu.l2_bytes
 
         self.tile, self.cluster = h.pair(h.tile_m, h.tile_n), h.pair(h.cluster_m, h.cluster_n)
@@ -116,7 +124,17 @@ class Estimator:
             dtype=np.float32,
         )  # fmt: skip
 
-    def __call__(self, m: Any, n: Any, k: Any, *, rows: Array | None = None) -> Estimate:
+    def __call__(
+        self,
+        m: Any,
+        n: Any,
+        k: Any,
+        batch: Any = 1,
+        pitch: Any = None,
+        _ldd: Any = None,
+        *,
+        rows: Array | None = None,
+    ) -> Estimate:
         """Of all candidates, or of `rows`. Sizes are integers, or an array with one per candidate.
 
         A pick's time is mostly NumPy's cost per call here, which is lowest between arrays of one shape.
@@ -128,7 +146,9 @@ class Estimator:
             output_us, fixed_us, part_us, exposed, refill_us,
         ) = constants[11:]  # fmt: skip
         sizes = np.empty((5, len(one)), dtype=np.float32)
-        sizes.T[:] = np.array((m, n, k, k * self.in_bytes, 1.0 * m * n * self.out_bytes), dtype=np.float32).T
+        sizes.T[:] = np.array(
+            (m, n, k, k * self.in_bytes, 1.0 * m * n * batch * self.moved_out_bytes), dtype=np.float32
+        ).T
         sides, depth, row_bytes, output_bytes = sizes[:2], sizes[2], sizes[3], sizes[4]
 
         exact_tiles = sides / tile
@@ -140,6 +160,9 @@ class Estimator:
             group = np.minimum(swizzle, limit) * cluster
             padded = np.ceil(tiles / group) * group
         tile_count = padded[0] * padded[1]
+        tile_fill = tiles[0] * tiles[1] / tile_count
+        if self._batched:
+            tile_count = tile_count * (matrices := np.float32(batch))
 
         k_steps = np.ceil(depth / tile_k)
         k_parts = np.minimum(split_k, k_steps)
@@ -157,7 +180,9 @@ class Estimator:
         # Each operand is loaded from L2 once per cluster along the other side.
         a_bytes, b_bytes = sides[0] * row_bytes, sides[1] * row_bytes
         l2_bytes = a_bytes * clusters[1] + b_bytes * clusters[0]
-        if (straddles := k * self.in_bytes % 32 != 0) is not False:  # true, or an array
+        if (
+            straddles := (k if pitch is None else pitch) * self.in_bytes % 32 != 0
+        ) is not False:  # true, or an array
             l2_bytes *= 1 + _STRADDLE_COST * straddles
 
         sweep_bytes = dram_bytes = a_bytes + b_bytes
@@ -167,6 +192,9 @@ class Estimator:
             group = np.maximum(group, per_band_row * np.maximum(BAND_BYTES / row_bytes, BAND_ROWS))
             swept, again = self._rereads(a_bytes, b_bytes, padded, group, m_first, sms * resident / k_parts)
             sweep_bytes, dram_bytes = np.where(overflows, swept, sweep_bytes), dram_bytes + again
+
+        if self._batched:
+            l2_bytes, dram_bytes, a_bytes = l2_bytes * matrices, dram_bytes * matrices, a_bytes * matrices
 
         real = np.minimum(sides, tile)
         amounts = (
@@ -182,8 +210,11 @@ class Estimator:
         # The units overlap, but not perfectly: the 4-norm is a little above the largest.
         overlapped_us = np.sqrt(np.sqrt(_SUM_BOUNDS.dot(np.square(np.square(bound_us, dtype=np.float64)))))
         us = fixed_us + part_us * k_parts + overlapped_us.astype(np.float32) + epilogue_us
+        if self._copies is not None:  # a single row needs no copy
+            copied = (self._copies if rows is None else self._copies[rows]) & (sides[0] > 1)
+            us += copied * (_COPY_US + 2 * a_bytes / self.gpu.dram_bytes_per_us)
         return Estimate(
-            tiles, exact_tiles / padded, tiles[0] * tiles[1] / tile_count, k_steps, k_parts, blocks,
+            tiles, exact_tiles / padded, tile_fill, k_steps, k_parts, blocks,
             exact_waves, waves, sm_steps, sweep_bytes, l2_bytes, dram_bytes, bound_us, epilogue_us, us,
             tile_k, stages, blocks_per_sm,
         )  # fmt: skip

@@ -8,7 +8,7 @@ from ..gemm.problem import Problem
 from ..gemm.request import Request
 from .answers import Pick
 from .candidates import Candidates
-from .estimates import BOUNDS, Estimator
+from .estimates import BOUNDS, Estimator, sizes_of
 from .rankers.base import SPACED
 from .selector import Selector
 
@@ -84,16 +84,15 @@ def explain_pick(selector: Selector, request: Request) -> Explanation:
 
 def _roofline(request: Request) -> Roofline:
     p, gpu = request.problem, request.gpu
-    return Roofline(
-        2.0 * p.m * p.n * p.k, float(p.operand_bytes), gpu.peak_flops_per_us, gpu.dram_bytes_per_us
-    )
+    peak = gpu.peak_flops_per_us * 2 / p.family.in_bytes
+    return Roofline(2.0 * p.m * p.n * p.k * p.batch, float(p.operand_bytes), peak, gpu.dram_bytes_per_us)
 
 
 def _account(selector: Selector, request: Request, pick: Pick) -> Account:
     problem = request.problem
     hardware = Candidates([pick.config]).hardware(problem.family)
     estimator = Estimator(hardware, request.gpu, problem.family)
-    at = estimator(problem.m, problem.n, problem.k)
+    at = estimator(*sizes_of(problem))
     least_us = at.bound_us[:, 0] / _PEAK_OVER_TYPICAL
     bounds_us = {name: round(us, 2) for name, us in zip(BOUNDS, least_us.tolist(), strict=True)}
     bound = BOUNDS[least_us.argmax()]

@@ -1,4 +1,8 @@
-"""The ranker's inputs. Training and serving both get them from here."""
+"""The ranker's inputs. Training and serving both get them from here.
+
+K is counted in 16-bit values, since the hardware moves and multiplies the same bytes a cycle in every type.
+A batch counts as that many products side by side along N. So what is learned of one family serves another.
+"""
 
 from typing import Any
 
@@ -13,7 +17,7 @@ from .estimates import BOUNDS, LAUNCH_US, Estimator
 _CONFIG = (
     "log_tile_m", "log_tile_n", "log_tile_k", "log_cluster_m", "log_cluster_n", "log_stages", "swap_ab",
     "persistent", "overlapped_epilogue", "staged_epilogue", "stream_k", "log_split_k", "raster_m",
-    "raster_n", "log_swizzle", "early_launch", "cluster_split", "early_b", "dependent_launch", "tma_loads",
+    "raster_n", "log_swizzle", "early_launch", "cluster_split", "early_b", "reads_in_place", "tma_loads",
     "log_load_bytes", "log_store_bytes", "lean_start", "warpgroups",
 )  # fmt: skip
 _SIZES = ("log_m", "log_n", "log_k")
@@ -49,10 +53,10 @@ class Extractor:
     """Features of fixed candidates on any sizes, as a float32 matrix with one column per candidate."""
 
     def __init__(self, hardware: Hardware, gpu: Gpu, family: Family) -> None:
-        h = hardware
+        h, self._batched = hardware, family.batched
         self.estimator = e = Estimator(hardware, gpu, family)
         config = (
-            *np.log([h.tile_m, h.tile_n, h.tile_k, h.cluster_m, h.cluster_n, h.stages]),
+            *np.log([h.tile_m, h.tile_n, h.tile_k * e.in_bytes / 2, h.cluster_m, h.cluster_n, h.stages]),
             h.swap_ab,
             h.persistent,
             h.overlapped_epilogue,
@@ -65,7 +69,7 @@ class Extractor:
             h.early_launch,
             h.cluster_k > 1,
             h.early_b,
-            h.dependent_launch,
+            h.reads_in_place,
             h.tma_loads,
             *np.log([h.load_bytes, h.store_bytes]),
             h.lean_start,
@@ -87,12 +91,24 @@ class Extractor:
         )
         self._fixed = np.array([*config, *resources], dtype=np.float32)
 
-    def __call__(self, m: Any, n: Any, k: Any, *, rows: Array | None = None) -> tuple[Array, Array]:
+    def __call__(
+        self,
+        m: Any,
+        n: Any,
+        k: Any,
+        batch: Any = 1,
+        pitch: Any = None,
+        ldd: Any = None,
+        *,
+        rows: Array | None = None,
+    ) -> tuple[Array, Array]:
         """The features, and the log of the analytical time. The arguments are the Estimator's."""
-        at = self.estimator(m, n, k, rows=rows)
+        at = self.estimator(m, n, k, batch, pitch, rows=rows)
         matrix = np.empty((len(FEATURES), len(at.us)), dtype=np.float32)
         matrix[:_FIRST_PROBLEM] = self._fixed if rows is None else self._fixed.take(rows, axis=1)
-        matrix[PROBLEM_ROWS] = self._of_problem(m, n, k)
+        matrix[PROBLEM_ROWS] = self._of_problem(
+            m, n, k, batch, k if pitch is None else pitch, n if ldd is None else ldd
+        )
 
         logged, shares = matrix[_FIRST_LOGGED:_FIRST_SHARE], matrix[_FIRST_SHARE:]
         varying = (
@@ -107,14 +123,17 @@ class Extractor:
             at.exact_waves <= at.blocks_per_sm,
         )  # fmt: skip
         np.concatenate(varying, out=matrix[_FIRST_LOGGED:].ravel())
+        if self._batched:
+            logged[1] *= batch
         np.log(logged, out=logged)
         shares[: len(BOUNDS) + 1] /= at.us
         return matrix, logged[-1]
 
-    def _of_problem(self, m: Any, n: Any, k: Any) -> Array:
+    def _of_problem(self, m: Any, n: Any, k: Any, batch: Any, pitch: Any, ldd: Any) -> Array:
         e, gpu = self.estimator, self.estimator.gpu
-        k_bytes, n_bytes = k * e.in_bytes, n * e.out_bytes
-        flops, footprint = 2.0 * m * n * k, (1.0 * m + n) * k_bytes + 1.0 * m * n_bytes
+        k_bytes, n_bytes, depth = pitch * e.in_bytes, ldd * e.out_bytes, k * e.in_bytes / 2
+        flops = 2.0 * m * n * depth * batch
+        footprint = ((2.0 * m + 2.0 * n) * depth + 1.0 * m * n * e.moved_out_bytes) * batch
         floor_us = (
             LAUNCH_US
             + ((flops / gpu.peak_flops_per_us) ** 4 + (footprint / gpu.dram_bytes_per_us) ** 4) ** 0.25
@@ -123,7 +142,7 @@ class Extractor:
         # large power of two apart crowd the same slices.
         values = np.array(
             [
-                *(m, n, k, floor_us, flops / footprint, footprint / gpu.l2_bytes),
+                *(m, 1.0 * n * batch, depth, floor_us, flops / footprint, footprint / gpu.l2_bytes),
                 *(k_bytes % 32 == 0, k_bytes % 64 == 0, k_bytes % 128 == 0, k_bytes & -k_bytes),
                 *(n_bytes % 16 == 0, n_bytes % 32 == 0, n_bytes % 128 == 0),
             ],

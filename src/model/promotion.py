@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -12,9 +11,10 @@ from ..backends import BACKENDS
 from ..backends.base import Array, Config
 from ..gemm.errors import InputError
 from ..gemm.gpu import Gpu
-from ..gemm.problem import Problem
+from ..gemm.problem import Problem, resized
 from .candidates import Candidates
 from .catalogue import M_EDGES, Catalogue
+from .estimates import sizes_of
 from .features import Extractor
 from .predictor import Predictor, pick_score
 from .scout import fit_scout
@@ -49,7 +49,9 @@ def _probes(
     probes = []
     for index in np.resize(random.permutation(len(problems)), min(count, 2 * len(problems))).tolist():
         m = high if random.random() < 0.15 else int(random.integers(low + 1, high + 1))
-        probes.append(replace(problems[index], m=m))
+        like = problems[index]
+        # A column-major A has M in its stride, and half of the probes keep that aligned.
+        probes.append(resized(like, m + -m % 8 * (like.layout[0] == "N" and index % 2), like.n, like.k))
     return probes
 
 
@@ -61,8 +63,8 @@ def _scores(entrants: list[Config], probes: Sequence[Problem], predictor: Predic
     for row, probe in zip(scores, probes, strict=True):
         with suppress(InputError):
             BACKENDS[entrants[0].backend].check_problem(probe)
-            row[:] = pick_score(predictor.log_us(*extractor(probe.m, probe.n, probe.k)))
-            if (unfit := candidates.unfit(probe)) is not None:
+            row[:] = pick_score(predictor.log_us(*extractor(*sizes_of(probe))))
+            if (unfit := candidates.unfit(probe, gpu)) is not None:
                 row[unfit] = np.inf
     return scores
 
@@ -95,11 +97,15 @@ def choose_catalogue(
 ) -> Catalogue:
     """For each range of M, the winners that together are predicted to cover it best.
 
-    No problem was timed on every kernel, so the model fills in the rest. An earlier model's stay eligible.
+    No problem was timed on every kernel, so the model fills in the rest. An earlier model's stay eligible,
+    and its catalogue stays as it is if the data has neither a new kernel nor a fault.
     """
     random = np.random.default_rng(0)
     codes, configs = pd.factorize(table["config"])
     faulty = {config.kernel for config in table.loc[table["faulty"], "config"].unique()}
+    known = {config.kernel for config in earlier.configs} if earlier else set()
+    if earlier and not faulty and all(config.kernel in known for config in configs):
+        return earlier
     sound = np.array([config.kernel not in faulty for config in configs])
     score = np.log(table["us"] * table["spaced_us"].fillna(table["us"] + 2)) / 2
     rivals = [pd.factorize(table["problem"])[0], np.array([config.backend for config in configs])[codes]]

@@ -11,6 +11,7 @@ from math import log
 import numpy as np
 
 from ..backends.base import Array, Hardware
+from ..gemm.dtype import ELEMENT_BYTES
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Problem
 from .estimates import usable_sms
@@ -22,14 +23,19 @@ _PENALTY = 1e-2
 _LARGEST_M, _SMALLEST_SIDE, _LARGEST_SIDE = 2**13, 2**5, 2**15
 
 
+def _sides(problem: Problem) -> tuple[int, int]:
+    """N and K as the features count them."""
+    return problem.n * problem.batch, problem.k * ELEMENT_BYTES[problem.dtype] // 2
+
+
 def _basis(problem: Problem) -> list[float]:
-    n, k = problem.n, problem.k
+    n, k = _sides(problem)
     x = log(min(problem.m, _LARGEST_M) / 128) / 2
     y = log(min(max(n, _SMALLEST_SIDE), _LARGEST_SIDE) / 2048) / 2
     z = log(min(max(k, _SMALLEST_SIDE), _LARGEST_SIDE) / 2048) / 2
     straddles = (k % 16 != 0) + (k % 64 != 0)
     polynomial = [1, x, y, z, x * y, x * z, y * y, y * z, z * z, y * y * y, y * y * z, y * z * z, z * z * z]
-    return [*polynomial, straddles, straddles * z, n % 16 != 0]
+    return [*polynomial, straddles, straddles * z, problem.n % 16 != 0]
 
 
 class Counts:
@@ -46,10 +52,13 @@ class Counts:
         np.ceil(counts, out=counts)
         clusters, waves, _ = counts
         clusters *= waves
+        if problem.batch > 1:
+            clusters *= problem.batch
         np.ceil(clusters / self._at_once, out=waves)
-        if problem.m > _LARGEST_M or max(problem.n, problem.k) > _LARGEST_SIDE:
-            counts[:2] /= max(problem.m / _LARGEST_M, 1) * max(problem.n / _LARGEST_SIDE, 1)
-            counts[2] /= max(problem.k / _LARGEST_SIDE, 1)
+        n, k = _sides(problem)
+        if problem.m > _LARGEST_M or max(n, k) > _LARGEST_SIDE:
+            counts[:2] /= max(problem.m / _LARGEST_M, 1) * max(n / _LARGEST_SIDE, 1)
+            counts[2] /= max(k / _LARGEST_SIDE, 1)
         return np.log(counts, out=counts)
 
 

@@ -70,7 +70,7 @@ def load_model(path: Path = SHIPPED_MODEL) -> Model:
         raise GemmpickError(f"{path} has format version {version}, and this gemmpick reads {FORMAT_VERSION}")
     if tuple(header["features"]) not in FEATURE_SETS.values():
         raise GemmpickError(f"{path} was trained on another list of features: train it again")
-    if header["gpu"] not in GPUS:
+    if header["gpu"].partition("@")[0] not in GPUS:
         raise GemmpickError(f"{path} is for the GPU {header['gpu']!r}, which has no descriptor")
     if checksum != _checksum(header, arrays):
         raise GemmpickError(f"{path} does not match its checksum: its data hash, GPU or weights were altered")

@@ -9,8 +9,9 @@ import pandas as pd
 from ..backends import parse_config
 from ..backends.frames import read_table, write_table
 from ..gemm.errors import GemmpickError
-from ..gemm.gpu import GPUS, Gpu
+from ..gemm.gpu import Gpu, gpu_named
 from .candidates import Candidates
+from .estimates import sizes_of
 from .features import FEATURES, Extractor
 from .rankers.base import Examples
 
@@ -25,7 +26,7 @@ def add_features(timings: pd.DataFrame, gpu: Gpu) -> pd.DataFrame:
     values = np.empty((len(timings), len(FEATURES)), dtype=np.float32)
     problem_codes, problems = pd.factorize(timings["problem"])
     config_codes, configs = pd.factorize(timings["config"])
-    sizes = np.array([(problem.m, problem.n, problem.k) for problem in problems])[problem_codes]
+    sizes = np.array([sizes_of(problem) for problem in problems])[problem_codes]
     candidates = Candidates(list(configs))
     for family in {problem.family for problem in problems}:
         rows = np.flatnonzero(np.array([problem.family == family for problem in problems])[problem_codes])
@@ -42,7 +43,7 @@ def read_features(path: Path) -> tuple[pd.DataFrame, Gpu]:
     table, header = read_table(path, "features", parse_config)
     if tuple(header["features"]) != FEATURES:
         raise GemmpickError(f"{path} has other features than this version: run `gemmpick features` again")
-    return table, GPUS[header["gpu"]]
+    return table, gpu_named(header["gpu"])
 
 
 def timed_rows(table: pd.DataFrame) -> pd.DataFrame:

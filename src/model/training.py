@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..gemm.errors import GemmpickError, InputError
-from ..gemm.gpu import Gpu
+from ..gemm.gpu import Gpu, gpu_named
 from .cublas import CublasPredictor, fit_cublas
 from .distilling import distil
 from .features import FEATURE_SETS
@@ -18,7 +18,7 @@ from .predictor import Predictor, pick_score
 from .promotion import choose_catalogue
 from .rankers.base import BACK_TO_BACK, Examples, Ranker, Recipe
 from .rankers.mlp import fit_mlp
-from .rankers.network import fit_ridge
+from .rankers.network import Network, fit_ridge
 from .rankers.trees import fit_trees
 from .store import Model
 from .table import data_hash, timed_rows, to_examples
@@ -57,7 +57,7 @@ def check_recipe(recipe: Recipe) -> None:
 def fit_predictor(timed: pd.DataFrame, recipe: Recipe, initial: Model | None = None) -> Predictor:
     features = FEATURE_SETS[recipe.feature_set]
     examples = to_examples(timed, features)
-    limits = examples.limits
+    limits, start = examples.limits, None
     if initial:
         if recipe.ranker == "ridge":
             raise InputError("--init-model", "ridge is solved exactly, so it has nothing to fine-tune")
@@ -68,7 +68,10 @@ def fit_predictor(timed: pd.DataFrame, recipe: Recipe, initial: Model | None = N
             )
         earlier = initial.predictor.limits
         limits = np.array([np.minimum(limits[0], earlier[0]), np.maximum(limits[1], earlier[1])])
-    ranker = TRAINERS[recipe.ranker][0](examples, recipe, initial.teacher.ranker if initial else None)
+        start = (initial.teacher if recipe.members > 1 else initial.predictor).ranker
+        if isinstance(start, Network):  # a feature that never varied has only its random first weights
+            start = start.blind_to((earlier[0] == earlier[1]).ravel())
+    ranker = TRAINERS[recipe.ranker][0](examples, recipe, start)
     return Predictor(ranker, features, limits)
 
 
@@ -80,10 +83,12 @@ def assess(predictor: Predictor, timed: pd.DataFrame) -> dict[str, float]:
     return selection_quality(pick_score(log_us), np.exp(log_us[BACK_TO_BACK]), us, examples.starts)
 
 
-def _fit_cublas(timed: pd.DataFrame) -> CublasPredictor | None:
+def _fit_cublas(timed: pd.DataFrame, earlier: CublasPredictor | None) -> CublasPredictor | None:
     timed = timed[timed["cublas_us"].notna()].drop_duplicates("group")
     return (
-        fit_cublas(to_examples(timed).features, np.log(timed["cublas_us"].to_numpy())) if len(timed) else None
+        fit_cublas(to_examples(timed).features, np.log(timed["cublas_us"].to_numpy()), earlier)
+        if len(timed)
+        else earlier
     )
 
 
@@ -96,6 +101,12 @@ def train(
     timed = timed_rows(fitted)
     if timed.empty:
         raise GemmpickError("no timed rows are left to train on: measure more, or lower --val-frac")
+    problems = list(seen["problem"].unique())
+    families = {problem.family.name for problem in problems}
+    if len(types := {problem.family.in_bytes: problem.dtype for problem in problems}) > 1:
+        raise GemmpickError(
+            f"a model is for one size of input, and this data has {' and '.join(types.values())}"
+        )
     predictor = teacher = fit_predictor(timed, recipe, initial)
     if teacher.ranker.size > 1 and recipe.feature_set == "full":
         earlier = initial.predictor.ranker if initial else None
@@ -105,15 +116,16 @@ def train(
         "validation": timed_rows(validation),
         "eval": timed_rows(table[table["split"] == "eval"]),
     }
-    problems = list(seen["problem"].unique())
     sizes = np.array([(problem.m, problem.n, problem.k) for problem in problems])
-    families = {problem.family.name for problem in problems}
+    kept = None
     if initial:
         sizes = np.concatenate([sizes, initial.sizes])
-        families.update(initial.families)
+        # Its kernels were checked only in its own families, and chosen for its own share of the SMs.
+        if families <= set(initial.families) and gpu.sm_budget == gpu_named(initial.gpu).sm_budget:
+            kept, families = initial.catalogue, set(initial.families)
     # A failure counts against a kernel on whichever side of the split it happened.
     evidence = pd.concat([fitted, validation[validation["faulty"]]])
-    catalogue = choose_catalogue(evidence, predictor, gpu, initial.catalogue if initial else None)
+    catalogue = choose_catalogue(evidence, predictor, gpu, kept)
     weights = hashlib.sha256(b"".join(values.tobytes() for values in predictor.ranker.arrays.values()))
     return Model(
         name=f"{recipe.ranker}-{gpu.name}-{weights.hexdigest()[:8]}",
@@ -123,12 +135,13 @@ def train(
         sizes=np.unique(sizes, axis=0),
         predictor=predictor,
         teacher=teacher,
-        cublas=_fit_cublas(timed) or (initial.cublas if initial else None),
+        cublas=_fit_cublas(timed, initial.cublas if initial else None),
         catalogue=catalogue,
         training={
             "recipe": asdict(recipe),
             "validation_share": validation_share,
             "rows": len(timed),
+            "largest_batch": max(problem.batch for problem in problems),
             "initial_model": initial.name if initial else None,
             "quality": {name: assess(predictor, rows) for name, rows in splits.items() if len(rows)},
         },

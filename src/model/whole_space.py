@@ -8,9 +8,11 @@ import numpy as np
 
 from ..backends import BACKENDS
 from ..backends.base import Array, Columns, Config, Hardware, take
+from ..backends.rules import all_met
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Family, Problem
-from .estimates import Estimator
+from .candidates import request_limits
+from .estimates import Estimator, sizes_of
 from .features import Extractor
 
 Score = Callable[[Array, Array], Array]
@@ -25,15 +27,16 @@ _CHUNK = 2048  # keeps a network's activations in the CPU's cache
 def _space(backend: str, gpu: Gpu, family: Family) -> tuple[Columns, Hardware, Estimator]:
     columns = BACKENDS[backend].kernels(family)
     hardware = BACKENDS[backend].hardware(columns, family)
-    # Kernels are compared as if launched early, which is how most of them do best.
-    hardware = replace(hardware, early_launch=np.ones(len(hardware), dtype=bool))
+    # Kernels are compared as if launched early, which is how most of them do best where it is allowed.
+    hardware = replace(hardware, early_launch=np.full(len(hardware), not gpu.sm_budget))
     return columns, hardware, Estimator(hardware, gpu, family)
 
 
 def score_all(hardware: Hardware, problem: Problem, gpu: Gpu, score: Score) -> Array:
     chunks = (hardware.take(slice(start, start + _CHUNK)) for start in range(0, len(hardware), _CHUNK))
-    sizes = problem.m, problem.n, problem.k
-    return np.concatenate([score(*Extractor(chunk, gpu, problem.family)(*sizes)) for chunk in chunks])
+    return np.concatenate(
+        [score(*Extractor(chunk, gpu, problem.family)(*sizes_of(problem))) for chunk in chunks]
+    )
 
 
 def _lowest(scores: Array, count: int) -> Array:
@@ -41,7 +44,9 @@ def _lowest(scores: Array, count: int) -> Array:
     return rows[np.isfinite(scores[rows])]
 
 
-def search(backend_name: str, problem: Problem, gpu: Gpu, score: Score, count: int) -> list[Config]:
+def search(
+    backend_name: str, problem: Problem, gpu: Gpu, score: Score, count: int, batch_invariant: bool = False
+) -> list[Config]:
     """The `count` best configurations, in no order.
 
     The analytical estimate drops the hopeless kernels, the model scores the rest, and then it scores every
@@ -49,17 +54,18 @@ def search(backend_name: str, problem: Problem, gpu: Gpu, score: Score, count: i
     """
     backend, family = BACKENDS[backend_name], problem.family
 
-    def fitting(columns: Columns, scores: Array) -> Array:
-        fits = backend.fits(columns, problem)
+    def fitting(columns: Columns, hardware: Hardware, scores: Array) -> Array:
+        limits = request_limits(hardware, problem, gpu, batch_invariant)
+        fits = all_met({"": backend.fits(columns, problem), **limits})
         return scores if fits is None else np.where(fits, scores, np.inf)
 
     kernels, hardware, estimator = _space(backend_name, gpu, family)
-    rows = _lowest(fitting(kernels, estimator(problem.m, problem.n, problem.k).us), _BY_ESTIMATE)
+    rows = _lowest(fitting(kernels, hardware, estimator(*sizes_of(problem)).us), _BY_ESTIMATE)
     if not len(rows):
         return []
     rows = rows[_lowest(score_all(hardware.take(rows), problem, gpu, score), _BY_MODEL)]
     launches = backend.launches(take(kernels, rows), family)
     hardware = backend.hardware(launches, family)
-    scores = fitting(launches, score_all(hardware, problem, gpu, score))
+    scores = fitting(launches, hardware, score_all(hardware, problem, gpu, score))
     scores[hardware.early_b & (not problem.constant_b)] = np.inf
     return list(backend.from_columns(take(launches, _lowest(scores, count))))

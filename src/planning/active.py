@@ -1,6 +1,6 @@
 """Active plans: the kernels and problems where the model expects a gain or is unsure."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from ..backends.base import Array, Config
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Problem
+from ..model.estimates import sizes_of
 from ..model.features import Extractor
 from ..model.predictor import Predictor, pick_score
 from ..model.promotion import greedy_cover
@@ -21,7 +22,7 @@ _TOP_SHARE = 0.75
 
 
 def _member_scores(predictor: Predictor, extractor: Extractor, problem: Problem) -> Array:
-    return pick_score(predictor.members(*extractor(problem.m, problem.n, problem.k)))
+    return pick_score(predictor.members(*extractor(*sizes_of(problem))))
 
 
 def propose_kernels(
@@ -33,7 +34,7 @@ def propose_kernels(
     gpu: Gpu,
 ) -> list[Config]:
     """Kernels from the whole space that together are expected to gain most over the known ones."""
-    family, searched = problems[0].family, problems[: max(_SEARCHED_PROBLEMS, count)]
+    searched = problems[: max(_SEARCHED_PROBLEMS, count)]
     finds: dict[Config, None] = {}
     for turn, problem in enumerate(searched):
         # Each search believes one ensemble member, so that the proposals spread over what is in doubt.
@@ -42,9 +43,21 @@ def propose_kernels(
             finds |= dict.fromkeys(
                 c.kernel for c in search(backend, problem, gpu, believed, _FINDS_PER_PROBLEM)
             )
+    return best_additions(predictor, finds, problems, known, count, gpu)
+
+
+def best_additions(
+    predictor: Predictor,
+    offered: Iterable[Config],
+    problems: Sequence[Problem],
+    known: Sequence[Config],
+    count: int,
+    gpu: Gpu,
+) -> list[Config]:
+    """Of the offered kernels, those that together are expected to gain most over the known ones."""
     old = list(dict.fromkeys(known))
-    new = sorted(finds.keys() - set(old), key=lambda kernel: kernel.name)
-    pool = Pool([*old, *new], gpu, family)
+    new = sorted(set(offered) - set(old), key=lambda kernel: kernel.name)
+    pool = Pool([*old, *new], gpu, problems[0].family)
     place = {kernel: index for index, kernel in enumerate(pool.kernels)}
     best_launch = np.full((len(problems[: max(4 * _SEARCHED_PROBLEMS, 2 * count)]), len(pool.kernels)), 1e3)
     for row, problem in zip(best_launch, problems, strict=False):

@@ -1,6 +1,6 @@
 """Makes a plan from a list of problems and a user's choices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,9 +10,10 @@ from ..backends.base import Config
 from ..gemm.errors import GemmpickError, InputError
 from ..gemm.gpu import Gpu
 from ..gemm.problem import Family, Problem
-from ..gemm.request import require_measurable
-from ..model.store import Model
-from .active import active_plan, propose_kernels
+from ..gemm.request import require_supported
+from ..model.candidates import carried_over
+from ..model.selector import Selector
+from .active import active_plan, best_additions, propose_kernels
 from .pools import all_kernels, promising_kernels, random_kernels
 from .sampling import Pool, static_plan
 
@@ -32,10 +33,29 @@ class Choices:
     max_problems: int | None = None
     seed: int = 0
     backends: tuple[str, ...] = (DEFAULT_BACKEND,)
+    pool_size: int | None = None  # the model chooses this many of the pool's kernels, for each back end
+
+
+def runnable(problems: Sequence[Problem], backends: Iterable[str]) -> tuple[list[Problem], list[str]]:
+    """Those that an admitted back end takes, and why not each other one."""
+    kept, refusals = [], []
+    for problem in problems:
+        try:
+            able_backends(backends, problem)
+            kept.append(problem)
+        except InputError as error:
+            refusals.append(f"{problem}: {error}")
+    if not kept:
+        raise GemmpickError(refusals[0])
+    return kept, refusals
 
 
 def make_plan(
-    problems: Sequence[Problem], choices: Choices, gpu: Gpu, model: Model, measured: Sequence[Config] = ()
+    problems: Sequence[Problem],
+    choices: Choices,
+    gpu: Gpu,
+    selector: Selector,
+    measured: Sequence[Config] = (),
 ) -> dict[Problem, list[Config]]:
     """`measured` are the kernels of the pool of that name."""
     if choices.pool == "full" and not choices.exhaustive:
@@ -47,14 +67,14 @@ def make_plan(
     groups: dict[tuple[Family, tuple[str, ...]], list[Problem]] = {}
     for problem in problems:
         try:
-            require_measurable(problem)
+            require_supported(problem)
             groups.setdefault((problem.family, able_backends(choices.backends, problem)), []).append(problem)
         except InputError as error:
             raise GemmpickError(f"{problem}: {error}") from error
     plan: dict[Problem, list[Config]] = {}
     for (family, able), alike in groups.items():
         narrowed, share = replace(choices, backends=able), len(problems) / len(alike)
-        plan |= _plan_family(alike, family, narrowed, gpu, model, measured, share)
+        plan |= _plan_family(alike, family, narrowed, gpu, selector, measured, share)
     return plan
 
 
@@ -63,7 +83,7 @@ def _plan_family(
     family: Family,
     choices: Choices,
     gpu: Gpu,
-    model: Model,
+    selector: Selector,
     measured: Sequence[Config],
     share: float,
 ) -> dict[Problem, list[Config]]:
@@ -78,13 +98,19 @@ def _plan_family(
         kernels = all_kernels(choices.backends, family)
         refuse_if_huge(len(kernels))
         return dict.fromkeys(problems, kernels)
-    pools = {"catalogue": model.catalogue.configs, "measured": measured}
-    kernels = (
-        [c.kernel for c in pools[choices.pool]]
-        if choices.pool in pools
-        else promising_kernels(choices.backends, family)
-    )
-    kernels = [kernel for kernel in kernels if kernel.backend in choices.backends]
+    chooser = selector.nearest(gpu, family, choices.backends)
+    model = chooser.model
+    if choices.pool == "catalogue":
+        listed = chooser.catalogue_for(family, gpu)
+    else:
+        given = measured if choices.pool == "measured" else promising_kernels(choices.backends, family)
+        listed = [config for _, config in carried_over(given, family, family, gpu)]
+    kernels = []
+    for backend in choices.backends:
+        own = list(dict.fromkeys(config.kernel for config in listed if config.backend == backend))
+        if choices.pool_size and len(own) > choices.pool_size:
+            own = best_additions(model.predictor, own, problems, (), choices.pool_size, gpu)
+        kernels += own
     new = random_kernels(choices.backends, family, choices.random_kernels, random, stratified=True)
     if choices.strategy == "active" and choices.new_kernels:
         new += propose_kernels(model.teacher, choices.backends, problems, kernels, choices.new_kernels, gpu)

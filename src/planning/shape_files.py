@@ -13,7 +13,9 @@ from .shapes import Pair, Shape
 
 MAX_BYTES = 64 * 2**20
 _SEPARATORS = ",;\t|"
-_TOTALS = ("total", "totals", "subtotal", "grand total", "sum")
+_TOTALS = ("total", "totals", "subtotal", "grand total")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+_SWALLOWED_ROW = re.compile(rf"\n.*\d *([{_SEPARATORS}]) *\d+ *\1 *\d")
 _FLAGS = {"true": True, "false": False}
 
 
@@ -43,12 +45,14 @@ def table_rows(path: Path) -> Iterator[tuple[int, list[str], list[str]]]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
         rows, header, first_line = _find_table(path, lines)
+        line = first_line + 1
         for row in rows:
-            cells = [cell.strip() for cell in row]
-            if not any(cells) or cells[0].startswith("#") or [cell.lower() for cell in cells] == header:
-                continue
-            if not any(cell.lower().rstrip(":") in _TOTALS for cell in cells):
-                yield first_line + rows.line_num, header, cells
+            if any(map(_SWALLOWED_ROW.search, row)):
+                raise GemmpickError(f"{path}, line {line}: a quote is left open, and takes in the next rows")
+            cells = [_ungrouped(cell.strip(), rows.dialect.delimiter) for cell in row]
+            if _is_data(header, cells):
+                yield line, header, cells
+            line = first_line + rows.line_num + 1
     except (UnicodeDecodeError, csv.Error) as error:
         raise GemmpickError(f"{path} is not a UTF-8 text table ({error}): save it as CSV UTF-8") from error
 
@@ -78,6 +82,26 @@ def _find_table(path: Path, lines: list[str]) -> tuple[Any, list[str], int]:
                 body = io.StringIO("".join(lines[number:]))
                 return csv.reader(body, delimiter=separator, skipinitialspace=True), header, number
     raise GemmpickError(f"{path} has no header line with the columns M, N and K")
+
+
+def _is_data(header: list[str], cells: list[str]) -> bool:
+    """Not an empty row, a repeated header, a comment or a total. A layer may be called `sum` or `#2`."""
+    words = [cell.lower().rstrip(":") for cell in cells]
+    if not any(cells) or words == header or any(word in _TOTALS for word in words):
+        return False
+    has_sizes = (
+        sum(name in ("m", "n", "k") and word[:1].isdigit() for name, word in zip(header, words, strict=False))
+        == 3
+    )
+    if words[0].startswith("#") and not _SPREADSHEET_ERROR.fullmatch(cells[0]):
+        return has_sizes and words[0][1:2].isdigit()
+    return has_sizes or "sum" not in words
+
+
+def _ungrouped(cell: str, separator: str) -> str:
+    """Where commas separate cells, or a point follows, a comma in a number cannot be a decimal one."""
+    grouped = re.fullmatch(r"\d{1,3}(?:,\d{3})+(\.0+)?", cell)
+    return cell.replace(",", "") if grouped and (separator == "," or grouped[1]) else cell
 
 
 def _value(name: str, cell: str) -> object:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..gemm.bands import M_BANDS
+from ..gemm.problem import Family, Problem, family_fields, make_problem
 
 Pair = tuple[int, int]
 
@@ -53,6 +54,7 @@ _TOKENS = (
 _MAX_FLOPS = 1.2e12
 # Timing costs as much as the product, so larger problems are drawn less often.
 _CHEAP_FLOPS = 1e11
+_MAX_BATCH, _MAX_BATCH_FLOPS = 48, 4e11
 
 
 def _log_uniform(random: np.random.Generator, low: int, high: int, step: int = 1) -> int:
@@ -145,6 +147,21 @@ def training_shapes(count: int, seed: int, excluded: Collection[Pair] = (), odd:
         if affordable and aligned and (n, k) not in excluded:
             shapes.setdefault((m, n, k), shape)
     return list(shapes.values())
+
+
+def training_problems(
+    family: Family, count: int, seed: int, excluded: Collection[Pair] = (), odd: bool = False
+) -> list[Problem]:
+    """Training shapes as problems of the family. A third promise constant_b, so that it is measured too."""
+    random, problems = np.random.default_rng(seed), []
+    for _, m, n, k in training_shapes(2 * count, seed, (), odd):
+        k += -k % 16 * (family.in_bytes == 1)
+        affordable = min(_MAX_BATCH_FLOPS // (2 * m * n * k), 3e8 // (m * k + n * k + m * n), _MAX_BATCH)
+        if (n, k) not in excluded and (affordable > 1 or not family.batched):
+            batch = _log_uniform(random, 2, int(affordable)) if family.batched else 1
+            promise = bool(random.random() < 1 / 3)
+            problems.append(make_problem(m, n, k, batch=batch, constant_b=promise, **family_fields(family)))
+    return list(dict.fromkeys(problems))[:count]
 
 
 def held_out_shapes(count: int, seed: int, excluded: Collection[Pair] = ()) -> list[Shape]:

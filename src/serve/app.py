@@ -112,7 +112,7 @@ def create_app(selector: Selector, token: str = "") -> FastAPI:
         selection = selector.select(query)
         best = selection.best
         file = f"kernel{BACKENDS[best.config.backend].source_suffix}"
-        text = emit_source(best.config, selection.problem, file)
+        text = emit_source(best.config, selection.problem, file, query.gpu.sm_budget)
         return to_json({"name": best.name, "file": file, "source": text, "warnings": selection.warnings})
 
     async def answer(work: Callable[[Query], bytes], query: Query) -> bytes:

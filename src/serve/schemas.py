@@ -18,7 +18,6 @@ from ..model.selector import MAX_CANDIDATES
 
 Schema = dict[str, Any]
 MAX_PROBLEMS = 1000
-_LATER = "Only the default works so far."
 
 
 def _size(description: str, high: int = MAX_SIZE, **more: Any) -> Schema:
@@ -40,27 +39,25 @@ REQUEST_PROPERTIES: dict[str, Schema] = {
     "K": _size("Columns of A and rows of B. Multiples of 8 are fastest."),
     **{size: _size(f"Another spelling of {size.upper()}.") for size in "mnk"},
     "dtype": _choice(
-        ELEMENT_BYTES, "bf16 and fp16 work so far. Spellings such as torch.bfloat16 are understood."
+        ELEMENT_BYTES, "fp32 runs on TF32 tensor cores. Spellings such as torch.bfloat16 are understood."
     ),
-    "layout": _choice(
-        LAYOUTS, "A then B; T is row-major. TN is torch's linear. Only triton takes the others."
-    ),
+    "layout": _choice(LAYOUTS, "A then B; T is row-major. TN is torch's linear. fp8 has only TN."),
     "out_dtype": {
         "type": "string",
         "enum": list(ELEMENT_BYTES),
-        "description": f"The input's by default. {_LATER}",
+        "description": "The input's. For fp8, bf16 or fp16.",
     },
-    "batch": _size(_LATER, default=1),
+    "batch": _size("Products that lie one after another in memory.", default=1),
     **{name: _size("Leading dimension in elements, packed by default.") for name in ("lda", "ldb", "ldd")},
     "epilogue": _choice(
-        EPILOGUES, "cuda and triton take a bias, with or without an activation. None takes residual yet."
+        EPILOGUES, "A bias, with or without an activation; or residual, alpha * AB + beta * C."
     ),
     "scaling": {"type": "string", "enum": list(SCALINGS), "description": "fp8 only."},
     "fast_accum": _flag("fp8 only."),
     "constant_b": _flag("A promise that no kernel in flight writes B. cuda kernels may then load it early."),
     "gpu": _choice(GPUS, "A GPU that was not measured gets a warning."),
-    "sm_count": _size(f"All of the GPU's SMs by default. {_LATER}"),
-    "batch_invariant": _flag(_LATER),
+    "sm_count": _size("The SMs that the kernel may use; all by default."),
+    "batch_invariant": _flag("Admit only picks whose bits for a row do not depend on M."),
     "backends": {"type": "array", "minItems": 1, "items": {"type": "string", "enum": list(BACKENDS)}},
     "top_k": _size("The pick and its alternatives.", high=MAX_TOP_K, default=1),
     "scope": _choice(

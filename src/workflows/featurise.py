@@ -6,7 +6,7 @@ import pandas as pd
 from ..autotuner.records import BLAMELESS, OK, SCREEN
 from ..backends.frames import is_ours
 from ..gemm.errors import GemmpickError
-from ..gemm.gpu import GPUS, Gpu
+from ..gemm.gpu import Gpu, gpu_named
 from ..model.table import add_features
 from .first_timer import without_offsets
 
@@ -48,4 +48,4 @@ def feature_table(
         held_pairs = {(problem.n, problem.k) for problem in evaluation["problem"].unique()}
         overlap = np.array([(problem.n, problem.k) in held_pairs for problem in table["problem"]])
         table = pd.concat([table[~overlap], parts["eval"]])
-    return add_features(table, GPUS[gpus[0]]), GPUS[gpus[0]], int(overlap.sum())
+    return add_features(table, gpu_named(gpus[0])), gpu_named(gpus[0]), int(overlap.sum())

@@ -1,62 +1,110 @@
 """Runs one kernel on real operands, and checks its result and the memory around it."""
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from math import sqrt
 
+from gemmpick.autotuner.operands import ALPHA, BETA, activated, tolerances
 from gemmpick.backends import BACKENDS
-from gemmpick.backends.build import build_and_load
+from gemmpick.backends.build import build_and_load, build_batch, make_batches
 from gemmpick.backends.cache import BuildCache
 from gemmpick.backends.launch import make_call, run
+from gemmpick.backends.templates import emitted_parameters
 
 GUARD = 4096
-WORKSPACE_BYTES = 2**26
+WORKSPACE_BYTES = 2**27
 CACHE = BuildCache()
+TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8_e4m3": "float8_e4m3fn", "fp32": "float32"}
+
+
+def build_all(configs, family):
+    jobs = [
+        (backend, batch, family, CACHE)
+        for name, backend in BACKENDS.items()
+        for batch in make_batches(backend, {config.kernel for config in configs if config.backend == name})
+    ]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda job: build_batch(*job), jobs))
 
 
 class Product:
-    """Every operand lies in NaN: before it, after it and between its rows."""
+    """Every operand lies in NaN: before it, after it and between its rows. A batch is the first dimension."""
 
-    def __init__(self, problem):
+    def __init__(self, problem, sm_count=0):
         import torch
 
-        self.problem, p = problem, problem
-        self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[p.dtype]
-        self.a = self._matrix(p.m, p.k, p.lda, p.layout[0])[1].normal_()
-        self.b = self._matrix(p.k, p.n, p.ldb, p.layout[1])[1].normal_()
-        self.bias = self._matrix(1, p.n, p.n, "T")[1].normal_(0, sqrt(p.k))
-        self.memory, self.d = self._matrix(p.m, p.n, p.ldd, "T")
-        self.workspace = torch.empty(WORKSPACE_BYTES, device="cuda", dtype=torch.uint8)
+        self.problem, p, self.sm_count = problem, problem, sm_count
+        self.a = self._random(p.m, p.k, p.lda, p.layout[0], p.dtype)
+        self.b = self._random(p.k, p.n, p.ldb, p.layout[1], p.dtype)
+        self.bias = torch.randn(p.n, device="cuda").mul(sqrt(p.k)).to(getattr(torch, TYPES[p.out_dtype]))
+        self.memory, self.d = self._matrix(p.m, p.n, p.ldd, "T", p.out_dtype)
+        residual = p.epilogue == "residual"
+        self.c = self._random(p.m, p.n, p.ldd, "T", p.out_dtype, sqrt(p.k)) if residual else self.d
+        self.alpha, self.beta = (ALPHA, BETA) if residual else (1.0, 0.0)
+        self.scale_a, self.scale_b = (
+            torch.empty(shape[p.batch == 1 :] if p.scaling == "row" else (1, 1), device="cuda").uniform_(
+                0.5, 1.2
+            )
+            for shape in ((p.batch, p.m, 1), (p.batch, 1, p.n))
+        )
+        self.workspace = torch.full((WORKSPACE_BYTES,), 255, device="cuda", dtype=torch.uint8)
 
-    def _matrix(self, rows, columns, pitch, order):
+    def _matrix(self, rows, columns, pitch, order, dtype):
         import torch
 
+        batch, dtype = self.problem.batch, getattr(torch, TYPES[dtype])
         lines, strides = (rows, (pitch, 1)) if order == "T" else (columns, (1, pitch))
-        memory = torch.full((lines * pitch + 2 * GUARD,), float("nan"), device="cuda", dtype=self.dtype)
-        return memory, memory.as_strided((rows, columns), strides, GUARD)
+        size = (batch * lines * pitch + 2 * GUARD) * dtype.itemsize
+        memory = torch.full((size,), 255, device="cuda", dtype=torch.uint8).view(dtype)
+        matrices = memory.as_strided((batch, rows, columns), (lines * pitch, *strides), GUARD)
+        return memory, matrices if batch > 1 else matrices[0]
+
+    def _random(self, rows, columns, pitch, order, dtype, spread=1):
+        import torch
+
+        matrix = self._matrix(rows, columns, pitch, order, dtype)[1]
+        return matrix.copy_(torch.empty(matrix.shape, device="cuda").normal_(0, spread))
 
     def expected(self, rows=slice(None)):
-        from torch.nn import functional
+        p, sums = self.problem, self.a[rows].float() @ self.b.float()
+        if p.scaling:
+            sums *= self.scale_a * self.scale_b
+        if p.epilogue == "residual":
+            return self.alpha * sums + (self.beta * self.c[rows].float() if self.beta else 0)
+        return sums if p.epilogue == "none" else activated(sums + self.bias, p.epilogue)
 
-        sums = self.a[rows].float() @ self.b.float()
-        activations = {
-            "bias_relu": functional.relu,
-            "bias_gelu": lambda x: functional.gelu(x, approximate="tanh"),
-            "bias_silu": functional.silu,
-        }
-        epilogue = self.problem.epilogue
-        return sums if epilogue == "none" else activations.get(epilogue, lambda x: x)(sums + self.bias)
+    def call(self, config):
+        names = ("a", "b", "c", "bias", "scale_a", "scale_b", "d", "workspace")
+        others = {name: getattr(self, name).data_ptr() for name in names}
+        others |= {"alpha": self.alpha, "beta": self.beta, "sm_count": self.sm_count}
+        return make_call(self.problem, config.launch_arguments, workspace_bytes=WORKSPACE_BYTES, **others)
 
     def launch(self, config):
         self.memory.fill_(float("nan"))
-        kernel = build_and_load(BACKENDS[config.backend], config, self.problem.family, CACHE)
-        memory = {name: getattr(self, name).data_ptr() for name in ("a", "b", "bias", "d", "workspace")}
-        run(
-            kernel,
-            make_call(self.problem, config.launch_arguments, workspace_bytes=WORKSPACE_BYTES, **memory),
-        )
+        run(build_and_load(BACKENDS[config.backend], config, self.problem.family, CACHE), self.call(config))
+
+    def launch_emitted(self, library):
+        """Returns gemmpick_gemm's status."""
+        arguments = []
+        for kind, name in emitted_parameters(self.problem.family):
+            value = getattr(self.problem if kind == "int" else self, name)
+            arguments.append(
+                value
+                if kind == "int"
+                else ctypes.c_float(value)
+                if kind == "float"
+                else ctypes.c_void_p(value.data_ptr())
+            )
+        workspace = ctypes.c_void_p(self.workspace.data_ptr()), ctypes.c_size_t(WORKSPACE_BYTES)
+        return library.gemmpick_gemm(*arguments, *workspace, None)
 
     def is_right(self, rows=slice(None)):
-        tolerance = {"bf16": 0.01, "fp16": 0.002}[self.problem.dtype]
-        return self.d[rows].float().allclose(self.expected(rows), tolerance, tolerance * sqrt(self.problem.k))
+        relative, absolute = tolerances(self.problem)
+        return (
+            self.d[rows]
+            .float()
+            .allclose(self.expected(rows), relative, absolute / (1 + (self.problem.dtype != "fp32")))
+        )
 
     def passes(self, config):
         self.launch(config)

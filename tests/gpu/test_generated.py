@@ -1,61 +1,27 @@
 """The cuda, triton and tile back ends on a real GPU. benchmarks/sanitize.sh runs part of this again."""
 
-import ctypes
 import runpy
 from dataclasses import replace
 
 import pytest
 from helpers import build_emitted
-from products import CACHE, Product
+from products import CACHE, WORKSPACE_BYTES, Product
+from samples import ANY, CUDA, PINGPONG, PLAIN, STREAM_K, TILE, TRITON, each
 
 from gemmpick.backends import BACKENDS, emit_source
 from gemmpick.backends.build import build_and_load
-from gemmpick.backends.cuda.config import CudaConfig
 from gemmpick.backends.launch import make_call, run
-from gemmpick.backends.tile.config import TileConfig
-from gemmpick.backends.triton.config import TritonConfig
 from gemmpick.gemm.problem import make_problem
 
 pytestmark = pytest.mark.gpu
 
 
-def cuda(m, n, k, stages, **fields):
-    return CudaConfig(tile_m=m, tile_n=n, tile_k=k, stages=stages, early_launch=True, **fields)
-
-
-STAGED = {"epilogue_schedule": "tma"}
-CUDA = [
-    cuda(64, 8, 128, 5, swap_ab=True, split_k=3),
-    cuda(64, 40, 64, 4),
-    cuda(128, 136, 64, 4, cluster_m=2, cluster_n=2, split_k=4),
-    cuda(64, 104, 64, 6, cluster_m=4, cluster_n=2, **STAGED),
-    cuda(192, 80, 64, 4, cluster_n=4, swap_ab=True, **STAGED),
-    cuda(64, 176, 64, 5, cluster_m=2, schedule="pingpong", swap_ab=True, **STAGED),
-    cuda(256, 208, 64, 3, cluster_n=2, schedule="cooperative", **STAGED),
-]
-ANY = TritonConfig(tile_m=64, tile_n=32, tile_k=64, stages=2, aligned_inputs=False, aligned_output=False)
-TRITON = [
-    TritonConfig(tile_m=16, tile_n=64, tile_k=128, stages=6),
-    TritonConfig(tile_m=128, tile_n=128, tile_k=64, stages=3, warps=8, aligned_output=False),
-    TritonConfig(tile_m=64, tile_n=32, tile_k=128, stages=8, schedule="persistent"),
-    TritonConfig(tile_m=128, tile_n=256, tile_k=64, stages=3, warps=8, schedule="persistent"),
-    ANY,
-]
-TILE = [
-    TileConfig(tile_m=64, tile_n=16, tile_k=128, occupancy=2, swap_ab=True),
-    TileConfig(tile_m=128, tile_n=128, tile_k=64, occupancy=2),
-    TileConfig(tile_m=256, tile_n=256, tile_k=64, cluster_m=2),
-]
 AWKWARD = [(1, 8, 8), (65, 136, 24), (131, 1048, 1032), (2311, 2312, 4104)]
 FUSED = [
     (config, {"epilogue": epilogue, "dtype": ("bf16", "fp16")[index % 2]})
     for index, config in enumerate([*CUDA, *TRITON[1:3]])
     for epilogue in ("bias", "bias_relu", "bias_gelu", "bias_silu")
 ]
-
-
-def each(configs):
-    return pytest.mark.parametrize("config", configs, ids=lambda config: config.name)
 
 
 @each(CUDA + TRITON + TILE)
@@ -106,6 +72,7 @@ def test_a_split_k_gives_the_same_bits_every_time(config):
 
 @each(
     [*CUDA, *(replace(c, early_b=True) for c in CUDA), replace(CUDA[5], early_launch=False), *TRITON, *TILE]
+    + [replace(c, early_launch=early) for c in (PLAIN, PINGPONG, STREAM_K) for early in (False, True)]
 )
 def test_each_product_of_a_chain_reads_the_one_before(config):
     """Each product permutes the one before, in two buffers. A launch that ran ahead would read stale rows."""
@@ -116,12 +83,21 @@ def test_each_product_of_a_chain_reads_the_one_before(config):
     shift = torch.eye(problem.k, device="cuda", dtype=torch.bfloat16).roll(1, 0)
     start = torch.randn(problem.m, problem.k, device="cuda", dtype=torch.bfloat16)
     buffers = [torch.empty_like(start), torch.empty_like(start)]
+    workspace = torch.empty(WORKSPACE_BYTES, device="cuda", dtype=torch.uint8)
 
     def chain():
         buffers[0].copy_(start)
         for step in range(steps):
             a, b, d = (tensor.data_ptr() for tensor in (buffers[step % 2], shift, buffers[1 - step % 2]))
-            call = make_call(problem, config.launch_arguments, a=a, b=b, d=d)
+            call = make_call(
+                problem,
+                config.launch_arguments,
+                a=a,
+                b=b,
+                d=d,
+                workspace=workspace.data_ptr(),
+                workspace_bytes=WORKSPACE_BYTES,
+            )
             run(kernel, call, torch.cuda.current_stream().cuda_stream)
 
     chain()
@@ -138,8 +114,7 @@ def test_an_emitted_cuda_file_computes_the_product(config, tmp_path):
     library = build_emitted(config, make_problem(8, 8, 8, **fields), tmp_path)
     for sizes in AWKWARD:
         product = Product(make_problem(*sizes, **fields))
-        operands = [ctypes.c_void_p(x.data_ptr()) for x in (product.a, product.b, product.bias, product.d)]
-        assert library.gemmpick_gemm(*operands, *sizes, None, ctypes.c_size_t(0), None) == 0
+        assert product.launch_emitted(library) == 0
         assert product.is_right()
 
 
@@ -147,5 +122,14 @@ def test_an_emitted_cuda_file_computes_the_product(config, tmp_path):
 def test_an_emitted_triton_file_computes_the_product(config, tmp_path):
     product = Product(make_problem(131, 1048, 1032, epilogue="bias"))
     (tmp_path / "picked.py").write_text(emit_source(config, product.problem, "picked.py"))
-    runpy.run_path(str(tmp_path / "picked.py"))["gemm"](product.a, product.b, product.bias[0], out=product.d)
+    runpy.run_path(str(tmp_path / "picked.py"))["gemm"](product.a, product.b, product.bias, out=product.d)
+    assert product.is_right()
+
+
+@each(TILE)
+def test_an_emitted_tile_file_computes_the_product(config, tmp_path):
+    pytest.importorskip("cuda.tile")
+    product = Product(make_problem(131, 1048, 1032))
+    (tmp_path / "picked.py").write_text(emit_source(config, product.problem, "picked.py"))
+    runpy.run_path(str(tmp_path / "picked.py"))["gemm"](product.a, product.b, out=product.d)
     assert product.is_right()

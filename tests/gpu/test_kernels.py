@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from samples import CUDA, PINGPONG, PLAIN, STREAM_K
 
 from gemmpick.autotuner.records import CRASH, OK, SWEEP, WRONG, Contender, Job
 from gemmpick.autotuner.runners import make_runners
@@ -12,9 +13,7 @@ from gemmpick.autotuner.worker import Worker
 from gemmpick.backends.base import Source, launch_header
 from gemmpick.backends.build import build_batch, build_library
 from gemmpick.backends.cache import BuildCache
-from gemmpick.backends.cutlass.config import CutlassConfig
-from gemmpick.backends.launch import make_call, run
-from gemmpick.backends.nvcc import NVCC, load_kernel
+from gemmpick.backends.nvcc import NVCC
 from gemmpick.baselines import BUILDERS
 from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS, CublasConfig
 from gemmpick.gemm.gpu import GPUS
@@ -22,11 +21,6 @@ from gemmpick.gemm.problem import make_problem
 
 pytestmark = pytest.mark.gpu
 HERE = Path(__file__).parent
-PLAIN = CutlassConfig(tile_m=64, tile_n=32, tile_k=128, stages=4, schedule="plain", swap_ab=True)
-PINGPONG = CutlassConfig(tile_m=64, tile_n=64, tile_k=128, cluster_m=2, stages=6, schedule="pingpong")
-STREAM_K = CutlassConfig(
-    tile_m=128, tile_n=64, tile_k=128, stages=4, schedule="cooperative", tile_scheduler="stream_k"
-)
 
 
 def contender(config, problem):
@@ -58,10 +52,38 @@ def test_every_schedule_is_right_on_awkward_sizes(worker, sizes):
     assert [outcome.status for outcome in outcomes] == [OK] * 7
 
 
-@pytest.mark.parametrize("fields", [{"layout": "TT"}, {"layout": "NN"}, {"layout": "NT"}, {"dtype": "fp16"}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"layout": "TT"},
+        {"layout": "NN"},
+        {"layout": "NT"},
+        {"dtype": "fp16"},
+        {"batch": 3},
+        {"lda": 272, "ldb": 512, "ldd": 336},
+    ],
+)
 def test_other_families_are_right(worker, fields):
     outcomes = worker.measure(job(make_problem(200, 328, 264, **fields), PLAIN, PINGPONG))
     assert [outcome.status for outcome in outcomes] == [OK] * 3
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"epilogue": name} for name in ("bias", "bias_relu", "bias_gelu", "residual")),
+        *(
+            {"dtype": "fp8", **more}
+            for more in ({}, {"fast_accum": True}, {"scaling": "row", "epilogue": "bias"})
+        ),
+        {"dtype": "fp32"},
+    ],
+    ids=str,
+)
+def test_cublas_does_the_same_work_as_our_kernels(worker, fields):
+    problem = make_problem(200, 336, 272, **fields)
+    ours = replace(CUDA[1], tile_k=128 // problem.family.in_bytes)
+    assert [outcome.status for outcome in worker.measure(job(problem, ours))] == [OK] * 2
 
 
 def test_faults_are_recorded_and_the_job_goes_on(worker):
@@ -73,36 +95,6 @@ def test_faults_are_recorded_and_the_job_goes_on(worker):
     )
     assert [outcome.status for outcome in outcomes] == [OK, WRONG, WRONG, CRASH, OK]
     assert [outcome.us is None for outcome in outcomes] == [False, True, True, True, False]
-
-
-@pytest.mark.parametrize("early", [False, True])
-@pytest.mark.parametrize("config", [PLAIN, PINGPONG, STREAM_K], ids=lambda config: config.schedule)
-def test_dependent_launch_waits_for_the_product_before(config, early):
-    """Each product permutes the one before, in two buffers. A launch that ran ahead would read stale rows."""
-    import torch
-
-    problem, steps = make_problem(96, 2048, 2048), 40
-    built = contender(replace(config, early_launch=early), problem)
-    kernel = load_kernel(built.library, built.symbol)
-    shift = torch.eye(problem.k, device="cuda", dtype=torch.bfloat16).roll(1, 0)
-    start = torch.randn(problem.m, problem.k, device="cuda", dtype=torch.bfloat16)
-    buffers = [torch.empty_like(start), torch.empty_like(start)]
-    workspace = torch.empty(2**26, device="cuda", dtype=torch.uint8)
-
-    def chain():
-        buffers[0].copy_(start)
-        for step in range(steps):
-            memory = {"a": buffers[step % 2], "b": shift, "d": buffers[1 - step % 2], "workspace": workspace}
-            addresses = {name: tensor.data_ptr() for name, tensor in memory.items()}
-            call = make_call(problem, built.config.launch_arguments, workspace_bytes=2**26, **addresses)
-            run(kernel, call, torch.cuda.current_stream().cuda_stream)
-
-    chain()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        chain()
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(buffers[0], start.roll(steps, 1))
 
 
 def test_the_descriptor_has_the_clusters_that_fit(worker, tmp_path):

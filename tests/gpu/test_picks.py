@@ -1,20 +1,18 @@
 """What a user does with a pick, on a real GPU."""
 
 import ctypes
-import os
-from concurrent.futures import ThreadPoolExecutor
+import random
 from contextlib import suppress
-from functools import partial
 
 import pytest
 from helpers import build_emitted, gemmpick_command
-from products import CACHE, Product
+from products import Product, build_all
 
 import gemmpick
-from gemmpick.backends import BACKENDS
-from gemmpick.backends.build import build_batch, make_batches
-from gemmpick.gemm.problem import Family, make_problem
+from gemmpick.backends import BACKENDS, able_backends
+from gemmpick.gemm.problem import EPILOGUES, LAYOUTS, SCALINGS, Family, family_fields, make_problem
 from gemmpick.model.candidates import Candidates
+from gemmpick.model.library import shipped_entries
 from gemmpick.model.store import load_model
 
 pytestmark = pytest.mark.gpu
@@ -36,31 +34,126 @@ def test_an_emitted_kernel_computes_the_product(tmp_path):
     assert library.gemmpick_gemm(*operands, 5, 71, 200, None, ctypes.c_size_t(0), None) == -1
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_every_catalogue_kernel_is_right_on_awkward_sizes(backend):
-    """1, primes (times 8 where TMA needs it), one past every tile, and K shorter than any tile."""
-    sizes = [(1, 8, 8), (769, 776, 24), (131, 8 * 131, 8 * 67), (1, 1, 1), (257, 1031, 523)]
-    products = [Product(make_problem(*each, constant_b=True)) for each in sizes]
-    launches = {c.kernel: c for c in load_model().catalogue.configs if c.backend == backend}
-    build = partial(build_batch, BACKENDS[backend], family=Family(), cache=CACHE)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(build, make_batches(BACKENDS[backend], launches)))
-    for product in products:
+@pytest.mark.parametrize(
+    ("entry", "backend"),
+    [(shipped_entries()[0], name) for name in BACKENDS] + [(entry, "") for entry in shipped_entries()[1:]],
+    ids=lambda value: value if isinstance(value, str) else f"{value.gpu.name}.{value.family.name}",
+)
+def test_every_catalogue_kernel_is_right_on_awkward_sizes(entry, backend):
+    """1, primes (times 16 where TMA needs it), one past every tile, and K shorter than any tile."""
+    sizes = [(1, 8, 16), (769, 776, 16), (8 * 17, 8 * 131, 16 * 37), (1, 1, 1), (257, 1031, 523)]
+    fields = family_fields(entry.family) | {"constant_b": True, "batch": 1 + 2 * entry.family.batched}
+    launches = {c.kernel: c for c in entry.load().catalogue.configs if backend in ("", c.backend)}
+    if not backend and entry.family == Family():  # the main model's kernels have their own turn
+        launches = {
+            k: launches[k] for k in launches.keys() - {c.kernel for c in load_model().catalogue.configs}
+        }
+    build_all(launches, entry.family)
+    checked = set()
+    for product in (Product(make_problem(*each, **fields)) for each in sizes):
         with suppress(gemmpick.InputError):
-            BACKENDS[backend].check_problem(product.problem)
-            reasons = Candidates(list(launches.values())).rejections(product.problem)
-            able = [config for config, reason in zip(launches.values(), reasons, strict=True) if not reason]
+            names = able_backends(BACKENDS, product.problem)
+            listed = [config for config in launches.values() if config.backend in names]
+            reasons = Candidates(listed).rejections(product.problem)
+            able = [config for config, reason in zip(listed, reasons, strict=True) if not reason]
             assert [config.name for config in able if not product.passes(config)] == []
-            print(f"{len(able)} {backend} kernels are right on {product.problem}")
+            checked.update(able)
+    assert len(checked) == len(launches)
 
 
-@pytest.mark.parametrize("layout", ["TT", "NN", "NT"])
-def test_every_triton_kernel_is_right_in_the_other_layouts(layout):
-    product = Product(make_problem(264, 776, 8 * 67, layout=layout))
-    kernels = [config for config in load_model().catalogue.configs if config.backend == "triton"]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda k: build_batch(BACKENDS["triton"], [k], product.problem.family, CACHE), kernels))
-    assert [config.name for config in kernels if not product.passes(config)] == []
+def random_request(seed):
+    """Any mix of fields. Few such mixes were measured themselves."""
+    draw = random.Random(seed)
+    fields = {
+        "dtype": draw.choice(["bf16", "fp16", "fp8", "fp8", "fp32"]),
+        "epilogue": draw.choice(EPILOGUES),
+    }
+    if fields["dtype"] == "fp8":
+        fields |= {
+            "scaling": draw.choice(SCALINGS),
+            "fast_accum": draw.random() < 0.5,
+            "out_dtype": draw.choice(["bf16", "fp16"]),
+        }
+    else:
+        fields["layout"] = draw.choice(LAYOUTS)
+    step = 16 if fields["dtype"] == "fp8" else draw.choice([8, 8, 8, 1])
+    sizes = [int(2 ** draw.uniform(0, 12)), *(step * int(2 ** draw.uniform(4, 12) / step + 1) for _ in "nk")]
+    fields |= {
+        "batch": draw.choice([1, 1, 3]),
+        "constant_b": draw.random() < 0.3,
+        "sm_count": draw.choice([None, None, 116, 50]),
+    }
+    if draw.random() < 0.4:
+        packed = make_problem(*sizes, layout=fields.get("layout", "TN"))
+        fields |= {name: getattr(packed, name) + step * draw.randint(0, 5) for name in ("lda", "ldb", "ldd")}
+    return sizes, fields
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_the_pick_for_a_random_combination_is_right_and_gives_the_same_bits_each_run(seed):
+    sizes, fields = random_request(seed)
+    selection = gemmpick.select(*sizes, **fields)
+    product = Product(selection.problem, fields["sm_count"] or 0)
+    assert product.passes(selection.best.config), (sizes, fields)
+    first = product.d.clone()
+    for _ in range(5):
+        product.launch(selection.best.config)
+        assert product.d.equal(first)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"layout": "NT"}, {"dtype": "fp8"}, {"dtype": "fp32"}, {"batch": 3, "sm_count": 116}], ids=str
+)
+def test_a_cutlass_pick_in_another_family_is_right(fields):
+    selection = gemmpick.select(264, 776, 528, backends=["cutlass"], **fields)
+    assert Product(selection.problem, fields.get("sm_count", 0)).passes(selection.best.config)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"fast_accum": True}, {"scaling": "row", "epilogue": "bias"}], ids=str
+)
+def test_fp8_takes_every_small_m(fields):
+    for m in (1, 2, 3, 5, 7, 17, 65):
+        selection = gemmpick.select(m, 1048, 4112, "fp8", **fields)
+        assert Product(selection.problem).passes(selection.best.config), m
+
+
+@pytest.mark.parametrize(
+    ("n", "fields"),
+    [
+        *(
+            (1048, fields)
+            for fields in ({}, {"epilogue": "bias_gelu"}, {"epilogue": "residual"}, {"layout": "NN"})
+        ),
+        *(
+            (1048, fields)
+            for fields in (
+                {"dtype": "fp32"},
+                {"dtype": "fp8", "scaling": "row"},
+                {"dtype": "fp8", "fast_accum": True},
+            )
+        ),
+        (1048, {"backends": ["cutlass"]}),
+        (1048, {"backends": ["tile"]}),
+        (1031, {"epilogue": "bias_silu"}),
+        (1031, {"dtype": "fp32", "layout": "TT"}),
+    ],
+    ids=str,
+)
+def test_with_batch_invariant_a_row_has_the_same_bits_at_every_m(n, fields):
+    selections = [
+        gemmpick.select(m, n, 4112, batch_invariant=True, **fields) for m in (4096, 700, 130, 33, 8, 1)
+    ]
+    whole, *parts = (Product(selection.problem) for selection in selections)
+    build_all([selection.best.config for selection in selections], whole.problem.family)
+    assert whole.passes(selections[0].best.config)
+    for part, selection in zip(parts, selections[1:], strict=True):
+        last = slice(-part.problem.m, None)  # so that a row also changes its place in a tile
+        part.b, part.bias, part.scale_b = whole.b, whole.bias, whole.scale_b
+        for name in ("a", "c", "scale_a"):
+            getattr(part, name).copy_(getattr(whole, name)[last])
+        part.launch(selection.best.config)
+        assert part.d.equal(whole.d[last]), selection.best.name
 
 
 @pytest.mark.parametrize("sizes", [(1, 50257, 768), (4096, 50257, 768), (512, 13653, 4096)])

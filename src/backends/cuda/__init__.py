@@ -20,5 +20,6 @@ CUDA = Backend(
     fits=validity.fits,
     hardware=resources.hardware,
     emit=source.emit,
+    carry_over=space.carry_over,
     tools=(NVRTC.version,),
 )

@@ -23,6 +23,7 @@ class CudaConfig:
     schedule: str = "plain"
     epilogue_schedule: str = "no_smem"
     swap_ab: bool = False
+    copy_a: bool = False
     early_launch: bool = False
     early_b: bool = False
 
@@ -32,6 +33,7 @@ class CudaConfig:
             f"cuda_{self.tile_m}x{self.tile_n}x{self.tile_k}_{self.cluster_m}x{self.cluster_n}x{self.split_k}",
             f"s{self.stages}_{self.schedule}_{self.epilogue_schedule}",
             self.swap_ab and "swap",
+            self.copy_a and "copy",
             self.early_launch and "early",
             self.early_b and "earlyb",
         )

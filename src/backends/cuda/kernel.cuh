@@ -21,29 +21,41 @@ DEVICE void set_up(const Parameters& p, const Smem& smem, const Block& block) {
     barrier_init(smem.parts_arrived(), 1);
     barrier_expect(smem.parts_arrived(), bytes_from_other_parts(block));
   }
+#pragma unroll
+  for (int buffer = 0; buffer < kStagesResidual * kConsumers * kStoreBuffers; ++buffer)
+    barrier_init(smem.c_arrived(buffer), 1);
   publish_barriers();
 }
 
-// The blocks that share an operand's tile each load a slice of it for all.
+// The blocks that share an operand's tile each load a slice of it for all: some of the lines that TMA reads.
 template <bool of_rows>
 DEVICE void load_operand(const Parameters& p, const Smem& smem, const Block& block, Tile tile, u32 stage,
                          u32 step) {
-  constexpr int kSharers = of_rows ? kClusterN : kClusterM, kSlice = (of_rows ? kTileM : kTileN) / kSharers;
+  constexpr int kSharers = of_rows ? kClusterN : kClusterM, kSide = of_rows ? kTileM : kTileN;
+  constexpr int kStrip = of_rows ? kRowStrip : kColumnStrip,
+                kStrips = kStrip ? kSide / (kStrip + !kStrip) : 1;
+  constexpr int kLines = kStrip ? kBoxK : kSide, kLineBytes = kStrip ? 2 * kStrip : kRowBytes;
   const TensorMap& map = of_rows ? p.row_operand : p.column_operand;
-  const int skipped = (of_rows ? block.n : block.m) * kSlice,
-            y = (of_rows ? tile.row : tile.column) + skipped;
+  const int skipped = (of_rows ? block.n : block.m) * (kLines / kSharers),
+            origin = of_rows ? tile.row : tile.column;
   u16 ranks = 0;
 #pragma unroll
   for (int other = 0; other < kSharers; ++other)
     ranks |= 1 << Block::rank(block.part, of_rows ? block.m : other, of_rows ? other : block.n);
 #pragma unroll
   for (int box = 0; box < kBoxes; ++box) {
-    const u32 to = (of_rows ? smem.row_box(stage, box) : smem.column_box(stage, box)) + skipped * kRowBytes;
-    const int x = (block.first_step + step) * kTileK + box * kBoxK;
-    if constexpr (kSharers > 1)
-      tma_multicast(to, map, x, y, smem.full(stage), ranks);
-    else
-      tma_load(to, map, x, y, smem.full(stage));
+    const u32 first =
+        (of_rows ? smem.row_box(stage, box) : smem.column_box(stage, box)) + skipped * kLineBytes;
+    const int depth = (block.first_step + step) * kTileK + box * kBoxK;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const u32 to = first + strip * kLines * kLineBytes;
+      const int x = kStrip ? origin + strip * kStrip : depth, y = (kStrip ? depth : origin) + skipped;
+      if constexpr (kSharers > 1)
+        tma_multicast<kBatched>(to, map, x, y, tile.matrix, smem.full(stage), ranks);
+      else
+        tma_load<kBatched>(to, map, x, y, tile.matrix, smem.full(stage));
+    }
   }
 }
 
@@ -96,27 +108,68 @@ DEVICE void free_stage(const Smem& smem, const Block& block, u32 stage) {
   }
 }
 
-DEVICE void pin_all(Accumulators& sums) {
+template <int count>
+DEVICE void pin_all(float (&sums)[count][kTileN / 2]) {
 #pragma unroll
-  for (int block = 0; block < kRowBlocks; ++block)
+  for (int block = 0; block < count; ++block)
 #pragma unroll
     for (int i = 0; i < kTileN / 2; ++i) pin(sums[block][i]);
 }
 
-DEVICE void multiply_stage(const Smem& smem, u32 stage, u32 first_row, Accumulators& sums) {
-  // A descriptor counts addresses in 16 bytes, and one wgmma takes 32 bytes of K.
-  const u64 rows = operand_at(smem.row_box(stage, 0) + first_row * kRowBytes);
-  const u64 columns = operand_at(smem.column_box(stage, 0));
+// A stage's operands. A descriptor counts addresses in 16 bytes, and one wgmma takes a quarter of a box's K.
+struct Operands {
+  u64 rows, columns;
+  DEVICE Operands(const Smem& smem, u32 stage, u32 first_row)
+      : rows(operand_at<kRowStrip>(smem.row_box(stage, 0) + first_row * kRowBytes)),
+        columns(operand_at<kColumnStrip>(smem.column_box(stage, 0))) {}
+
+  template <int adds>
+  DEVICE void multiply(float (&sums)[kTileN / 2], int box, int quarter, int block) const {
+    constexpr int kRowStep = 32 * (kRowStrip ? kRowStrip : 1),
+                  kColumnStep = 32 * (kColumnStrip ? kColumnStrip : 1);
+    wgmma<adds>(sums, rows + (box * kRowBoxBytes + block * 64 * kRowBytes + quarter * kRowStep) / 16,
+                columns + (box * kColumnBoxBytes + quarter * kColumnStep) / 16);
+  }
+};
+
+DEVICE void multiply_stage(const Operands& operands, Accumulators& sums) {
   wgmma_begin();
 #pragma unroll
   for (int box = 0; box < kBoxes; ++box)
 #pragma unroll
-    for (int offset = 0; offset < kRowBytes; offset += 32)
+    for (int quarter = 0; quarter < 4; ++quarter)
 #pragma unroll
-      for (int block = 0; block < kRowBlocks; ++block)
-        wgmma(sums[block], rows + (box * kRowBoxBytes + block * 64 * kRowBytes + offset) / 16,
-              columns + (box * kColumnBoxBytes + offset) / 16);
+      for (int block = 0; block < kRowBlocks; ++block) operands.multiply<1>(sums[block], box, quarter, block);
   wgmma_commit();
+}
+
+// The fp8 tensor cores add with fewer bits than fp32 has. Without fast_accum they sum only one box of K, and
+// the threads add the boxes.
+using Partials = float[kPartials + !kPartials][kTileN / 2];
+
+DEVICE void multiply_stage_exactly(const Operands& operands, Accumulators& sums, Partials& partials) {
+#pragma unroll
+  for (int block = 0; block < kRowBlocks; ++block) {
+#pragma unroll
+    for (int first = 0; first < kBoxes; first += kPartials + !kPartials) {
+      pin_all(partials);
+      wgmma_begin();
+#pragma unroll
+      for (int box = 0; box < kPartials; ++box) {
+        operands.multiply<0>(partials[box], first + box, 0, block);
+#pragma unroll
+        for (int quarter = 1; quarter < 4; ++quarter)
+          operands.multiply<1>(partials[box], first + box, quarter, block);
+      }
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin_all(partials);
+#pragma unroll
+      for (int box = 0; box < kPartials; ++box)
+#pragma unroll
+        for (int i = 0; i < kTileN / 2; ++i) sums[block][i] += partials[box][i];
+    }
+  }
 }
 
 DEVICE void consume(const Parameters& p, const Smem& smem, const Block& block, u32 warp) {
@@ -126,43 +179,52 @@ DEVICE void consume(const Parameters& p, const Smem& smem, const Block& block, u
     if (kTileN >= 64) prefetch_map(p.output[0]);
     if (kTileN % 64) prefetch_map(p.output[1]);
   }
+  // These threads read the bias, the scales and C for themselves.
+  if constexpr (kEpilogue != NONE || kScaling != UNSCALED) wait_for_earlier_kernels();
   Cursor at;
-  u32 index = first_cluster_tile(), buffer = 0;
+  u32 index = first_cluster_tile(), ring = 0;
   if (kTakeTurns && group) index += cluster_count(), at.skip(block.steps);
   while (!kPersistent || index < p.cluster_tiles) {
-    const Tile tile = tile_at(p, block, index);
-    if constexpr (kEpilogue != NONE) {
-      // L2 is coherent, so this is safe while an earlier kernel still writes the bias.
-      const int n = (kSwap ? tile.row : tile.column) + 16 * (lane() % ((kSwap ? kTileM : kTileN + 15) / 16));
-      if (n < (kSwap ? p.rows : p.columns)) asm volatile("prefetch.global.L2 [%0];" ::"l"(p.bias + n));
-    }
+    Tile tile = tile_at(p, block, index);
+    tile.row += first_row + warp % 4 * 16;
+    Fusion fusion;
+    fusion.load(p, tile);
+    if constexpr (kEpilogue == RESIDUAL && !kStaged) prefetch_residual(p, tile);
+    if constexpr (kStagesResidual && !kPersistent) start_residual(p, smem, tile, group);
     Accumulators sums = {};
+    Partials partials = {};
     pin_all(sums);
     if (kTakeTurns && index != first_cluster_tile()) sync_threads(TURN + group, kConsumerThreads);
     u32 previous = 0;
 #pragma unroll 1
     for (u32 step = 0; step < block.steps; ++step, at.advance()) {
       barrier_wait(smem.full(at.stage), at.parity);
-      multiply_stage(smem, at.stage, first_row, sums);
-      wgmma_wait<1>();
-      if (step) free_stage(smem, block, previous);
-      previous = at.stage;
+      if constexpr (kPartials) {
+        multiply_stage_exactly(Operands(smem, at.stage, first_row), sums, partials);
+        free_stage(smem, block, at.stage);
+      } else {
+        multiply_stage(Operands(smem, at.stage, first_row), sums);
+        wgmma_wait<1>();
+        if (step) free_stage(smem, block, previous);
+        previous = at.stage;
+      }
+      // By now the last tile's stores have left their buffers.
+      if (kStagesResidual && kPersistent && step == 0) start_residual(p, smem, tile, group);
     }
     if (kTakeTurns && index + cluster_count() < p.cluster_tiles)
       signal_threads(TURN + (group ^ 1), kConsumerThreads);
     wgmma_wait<0>();
     pin_all(sums);
-    if ((kPersistent || kMulticast) && block.steps) free_stage(smem, block, previous);
+    if ((kPersistent || kMulticast) && !kPartials && block.steps) free_stage(smem, block, previous);
 
-    const int row = tile.row + first_row + warp % 4 * 16;
     if constexpr (kSplitK > 1) {
       if constexpr (kPartsReuseStages) cluster_arrive();
       if constexpr (kPartsReuseStages || kPartsWaitForStart) cluster_wait();
-      sum_parts_and_store(p, smem, block, sums, row, tile.column, warp);
+      sum_parts_and_store(p, smem, block, fusion, sums, tile, warp);
     } else if constexpr (kStaged) {
-      store_staged(p, smem, sums, row, tile.column, warp, buffer);
+      store_staged(p, smem, fusion, sums, tile, warp, ring);
     } else {
-      store_directly(p, sums, row, tile.column);
+      store_directly(p, fusion, sums, tile);
     }
     if constexpr (!kPersistent) break;
     index += (kTakeTurns ? 2 : 1) * cluster_count();

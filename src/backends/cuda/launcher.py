@@ -6,15 +6,17 @@ from pathlib import Path
 
 from ...gemm.problem import Family
 from ..base import band_rows
-from ..cubin import Launch, cubin_kernel, sm_budget, tensor_map
-from ..launch import Call, Kernel, is_plain_product
+from ..cubin import Launch, Matrix, cubin_kernel, matrices, sm_budget, tensor_map
+from ..launch import Call, Kernel, suits_family
 from .config import CudaConfig
 from .resources import layout_of
 
-_BOX_K = _CHUNK = 64
+_CHUNK = _STRIP_DEPTH = 64
 _SWIZZLE_BYTES = 128
 # The members of Parameters in tiles.cuh.
-_PARAMETERS = struct.Struct("=128s128s4I12IQQq2i32x128s128s")
+_PARAMETERS = struct.Struct("=128s128s4I12IQQq2iQQ2fI4x")
+# The same of copy.cuh.
+_COPY_PARAMETERS, _COPY_THREADS, _COPY_DEPTH = struct.Struct("=QQq4I"), 256, 16
 
 
 def divisor(value: int) -> tuple[int, int, int]:
@@ -24,58 +26,95 @@ def divisor(value: int) -> tuple[int, int, int]:
 
 
 @lru_cache(maxsize=4096)
-def tile_order(rows: int, columns: int, k: int, cluster_rows: int, cluster_columns: int) -> tuple[int, ...]:
-    """The members of Parameters from cluster_tiles to last_band_width."""
+def tile_order(
+    rows: int, columns: int, row_bytes: int, cluster_rows: int, cluster_columns: int
+) -> tuple[int, ...]:
+    """The members of Parameters from cluster_tiles to last_band_width, for one product of a batch."""
     counts, divides_rows = (-(-rows // cluster_rows), -(-columns // cluster_columns)), rows <= columns
     across, along = counts if divides_rows else counts[::-1]
-    widest = band_rows(k) // (cluster_rows if divides_rows else cluster_columns)
+    widest = band_rows(row_bytes) // (cluster_rows if divides_rows else cluster_columns)
     width = -(-across // -(-across // widest))
     last_band = (across - 1) // width
     widths = (width * along, width, across - last_band * width)
     return across * along, divides_rows, last_band, *(part for value in widths for part in divisor(value))
 
 
-def _box_rows(size: int, tile: int, sharers: int, multicast: bool) -> int:
+def _load_map(matrix: Matrix, tile: int, strip: int, sharers: int, multicast: bool) -> tuple[bytes, int]:
+    """An operand's tensor map, and how much of the tile's side it loads."""
+    if strip:
+        return tensor_map(matrix, (strip, _STRIP_DEPTH // sharers), 2 * strip), tile
     # Rows past the operand's end reach only outputs that are not stored, so a lone tile does not load them.
-    return tile // sharers if multicast else min(tile, size + -size % 8)
+    rows = tile if multicast else min(tile, matrix.lines + -matrix.lines % 8)
+    return tensor_map(matrix, (_SWIZZLE_BYTES // matrix.value_bytes, rows // sharers), _SWIZZLE_BYTES), rows
+
+
+def _is_row_major_too(call: Call) -> bool:
+    return bool(call.m == call.lda == 1 and call.k % 8 == call.a % 16 == 0)
+
+
+def workspace_bytes(config: CudaConfig, call: Call) -> int:
+    return int(config.copy_a and 2 * call.batch * call.m * (call.k + -call.k % _COPY_DEPTH))
+
+
+def _copy(call: Call) -> Launch:
+    row_pieces = -(-call.k // _COPY_DEPTH)
+    pieces = call.batch * call.m * row_pieces
+    blocks = min(-(-pieces // _COPY_THREADS), call.sm_count or 8 * sm_budget(call))
+    parameters = _COPY_PARAMETERS.pack(call.a, call.workspace, call.lda, call.m, call.k, row_pieces, pieces)
+    return Launch((blocks, 1, 1), _COPY_THREADS, [parameters], dependent=True)
 
 
 def plan(c: CudaConfig, family: Family, call: Call) -> Launch | None:
-    d, k, ldd = call.d, call.k, call.ldd
-    misaligned = (call.a | call.b | d) % 16 or (call.n | k | call.lda | call.ldb | ldd) % 8
-    if misaligned or not is_plain_product(call, family):
+    placed, (a, b, d), copies = layout_of(c, family), matrices(call, family), False
+    if c.copy_a:
+        copies = not _is_row_major_too(call)
+        length = call.k + -call.k % _COPY_DEPTH * copies
+        a = a._replace(
+            address=(call.workspace or 0) if copies else call.a, length=length, lines=call.m, pitch=length
+        )
+    addend = (call.c if family.epilogue == "residual" else call.bias if family.has_bias else 0) or 0
+    if addend % 16 or not (a.is_aligned and b.is_aligned and d.is_aligned and suits_family(call, family)):
         return None
-    operands = (call.a, call.m, call.lda), (call.b, call.n, call.ldb)
-    (row_data, rows, row_pitch), (column_data, columns, column_pitch) = operands[:: -1 if c.swap_ab else 1]
-    multicast = c.cluster_m * c.cluster_n > 1
-    row_box = _box_rows(rows, c.tile_m, c.cluster_n, multicast)
-    column_box = _box_rows(columns, c.tile_n, c.cluster_m, multicast)
-    order = tile_order(rows, columns, k, c.tile_m * c.cluster_m, c.tile_n * c.cluster_n)
-    cluster = c.cluster_m * c.cluster_n * c.split_k
-    clusters = order[0] if c.schedule == "plain" else min(order[0], max(sm_budget(call) // cluster, 1))
-    if clusters * cluster >= 2**31 or order[0] >= 2**30:
-        return None
-
-    def output(width: int) -> bytes:
-        if c.epilogue_schedule != "tma" or not 0 < width <= c.tile_n:
-            return b""
-        box = (_CHUNK, width) if c.swap_ab else (width, _CHUNK)
-        return tensor_map(d, (call.n, call.m), ldd, box, _SWIZZLE_BYTES * (box[0] == _CHUNK))
-
-    parameters = _PARAMETERS.pack(
-        tensor_map(row_data, (k, rows), row_pitch, (_BOX_K, row_box), _SWIZZLE_BYTES),
-        tensor_map(column_data, (k, columns), column_pitch, (_BOX_K, column_box), _SWIZZLE_BYTES),
-        -(-k // c.tile_k),
-        (row_box * c.cluster_n + column_box * c.cluster_m) * c.tile_k * 2,
-        *call.arguments[:2],
-        *order,
-        *(d, call.bias or 0, ldd, rows, columns),
-        *(output(_CHUNK), output(c.tile_n % _CHUNK)),
+    sides = (a, call.m, call.scale_a or 0), (b, call.n, call.scale_b or 0)
+    (row_operand, rows, row_scales), (column_operand, columns, column_scales) = sides[
+        :: -1 if c.swap_ab else 1
+    ]
+    order = tile_order(
+        rows, columns, call.k * family.in_bytes, c.tile_m * c.cluster_m, c.tile_n * c.cluster_n
     )
-    return Launch((clusters * cluster, 1, 1), layout_of(c)["threads"], [parameters], cluster, dependent=True)
+    tiles, cluster = order[0] * call.batch, c.cluster_m * c.cluster_n * c.split_k
+    clusters = tiles if c.schedule == "plain" else min(tiles, max(sm_budget(call) // cluster, 1))
+    if clusters * cluster > (call.sm_count or 2**31 - 1) or tiles >= 2**30:
+        return None
+
+    def chunk_map(address: int, width: int) -> bytes:
+        if c.epilogue_schedule != "tma" or not 0 < width <= c.tile_n:
+            return bytes(128)
+        box = (_CHUNK, width) if c.swap_ab else (width, _CHUNK)
+        return tensor_map(d._replace(address=address), box, _SWIZZLE_BYTES * (box[0] == _CHUNK))
+
+    multicast = c.cluster_m * c.cluster_n > 1
+    row_map, row_loads = _load_map(row_operand, c.tile_m, placed["row_strip"], c.cluster_n, multicast)
+    column_map, column_loads = _load_map(
+        column_operand, c.tile_n, placed["column_strip"], c.cluster_m, multicast
+    )
+    parameters = _PARAMETERS.pack(
+        *(
+            row_map,
+            column_map,
+            -(-call.k // c.tile_k),
+            (row_loads + column_loads) * c.tile_k * family.in_bytes,
+        ),
+        *(*call.arguments[:2], tiles, *order[1:], call.d, addend, call.ldd, rows, columns),
+        *(row_scales, column_scales, call.alpha, call.beta, order[0]),
+    )
+    for address in (call.d, addend)[: 1 + (family.epilogue == "residual")]:
+        parameters += chunk_map(address, _CHUNK) + chunk_map(address, c.tile_n % _CHUNK)
+    grid = clusters * cluster, 1, 1
+    return Launch(grid, placed["threads"], [parameters], cluster, True, _copy(call) if copies else None)
 
 
 @cache
 def load(cubin: Path, symbol: str, config: CudaConfig, family: Family) -> Kernel:
-    planner = partial(plan, config, family)
-    return cubin_kernel(cubin, f"{symbol}_entry", layout_of(config)["smem_bytes"], planner)
+    planner, smem_bytes = partial(plan, config, family), layout_of(config, family)["smem_bytes"]
+    return cubin_kernel(cubin, f"{symbol}_entry", smem_bytes, planner, partial(workspace_bytes, config))

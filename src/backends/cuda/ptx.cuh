@@ -65,26 +65,57 @@ DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-DEVICE void tma_load(u32 to, const TensorMap& map, int x, int y, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
-      "[%4];" ::"r"(to),
-      "l"(&map), "r"(x), "r"(y), "r"(barrier)
-      : "memory");
+// A batched map has the batch as its third coordinate.
+template <bool batched>
+DEVICE void tma_load(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier) {
+  if constexpr (batched)
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier)
+        : "memory");
+  else
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+        "l"(&map), "r"(x), "r"(y), "r"(barrier)
+        : "memory");
 }
-DEVICE void tma_multicast(u32 to, const TensorMap& map, int x, int y, u32 barrier, u16 ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(ranks)
-      : "memory");
+template <bool batched>
+DEVICE void tma_multicast(u32 to, const TensorMap& map, int x, int y, int z, u32 barrier, u16 ranks) {
+  if constexpr (batched)
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(ranks)
+        : "memory");
+  else
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+        "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(ranks)
+        : "memory");
 }
-DEVICE void tma_store(const TensorMap& map, int x, int y, u32 from) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(x), "r"(y), "r"(from)
-      : "memory");
+template <bool batched>
+DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
+  if constexpr (batched)
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y),
+                 "r"(z));
+  else
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y));
+}
+template <bool batched>
+DEVICE void tma_store(const TensorMap& map, int x, int y, int z, u32 from) {
+  if constexpr (batched)
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map), "r"(x),
+        "r"(y), "r"(z), "r"(from)
+        : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+                 "r"(x), "r"(y), "r"(from)
+                 : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 // Returns once all but the last `pending` stores have read their shared memory.
 template <int pending>
@@ -92,9 +123,14 @@ DEVICE void tma_stores_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(pending) : "memory");
 }
 
-// The tensor cores. An operand has rows of 128 bytes along K, swizzled in groups of eight.
+// The tensor cores. With a `strip` of 0, an operand has rows of 128 bytes along K, swizzled in groups of
+// eight. Otherwise K is the strided side: a strip is that many 16-bit values wide and 64 deep, and swizzled
+// by its width.
+template <int strip>
 DEVICE u64 operand_at(u32 address) {
-  return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+  constexpr u64 next_strip = strip ? 8 * strip : 1, next_eight = strip ? strip : 64;  // in 16 bytes
+  constexpr u64 swizzle = strip == 16 ? 3 : strip == 32 ? 2 : 1;
+  return (address & 0x3ffff) >> 4 | next_strip << 16 | next_eight << 32 | swizzle << 62;
 }
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -114,6 +150,15 @@ DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
 }
 
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Moving results. A register holds two neighbours of an 8 x 8 matrix of 16-bit values.
 DEVICE u32 transposed(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
@@ -130,6 +175,32 @@ DEVICE void store_matrices(u32 row, u32 first, u32 second) {
                  "r"(second)
                  : "memory");
 }
+template <bool transpose>
+DEVICE uint2 load_matrices(u32 row) {
+  uint2 v;
+  if constexpr (transpose)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(v.x), "=r"(v.y)
+                 : "r"(row)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(v.x), "=r"(v.y)
+                 : "r"(row)
+                 : "memory");
+  return v;
+}
+// Stays where it is written, however much later its bits are used.
+template <class T>
+DEVICE u32 load_now(const T* from) {
+  u32 bits;
+  if constexpr (sizeof(T) == 2)
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+  else
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+  return bits;
+}
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 DEVICE void store_shared(u32 to, float4 v) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
                : "memory");

@@ -11,6 +11,7 @@ from .config import FORM, PINGPONG, PLAIN, TMA, CudaConfig
 
 MAX_STAGES = 16
 _BARRIER_BYTES = 8 * (2 * MAX_STAGES + 1)
+_RESIDUAL_BARRIER_BYTES = 8 * 18
 _FRAGMENT_BYTES = 512  # 16 x 8 accumulators
 # Parts of K up to this size get memory of their own, which saves a barrier across the cluster.
 _SMALL_PARTS_BYTES = 16 * 1024
@@ -18,6 +19,7 @@ _SMALL_PARTS_BYTES = 16 * 1024
 # accumulators. With three, ptxas refuses a wgmma that is wider than their even share.
 MAX_ACCUMULATORS = np.array([0, 208, 208, 96])
 _ACCUMULATORS_IN_EVEN_SHARE = 128
+SPARE_REGISTERS = 4  # beside the most accumulators
 
 
 def consumers(c: Columns) -> Array:
@@ -29,60 +31,97 @@ def accumulators(c: Columns) -> Array:
     return c["tile_m"] * c["tile_n"] // (128 * np.where(c["schedule"] == PINGPONG, 1, consumers(c)))
 
 
-def stage_bytes(c: Columns) -> Array:
-    return (c["tile_m"] + c["tile_n"]) * c["tile_k"] * 2
+def partials(c: Columns, family: Family) -> Array:
+    """Sets of sums for one box of K, which fp8 needs without fast_accum. A narrow tile has one per box."""
+    boxes = c["tile_k"] // 128
+    return np.where(boxes * c["tile_n"] <= 128, boxes, 1) * (family.in_bytes == 1 and not family.fast_accum)
 
 
-def layout(c: Columns) -> Columns:
-    groups, stages = consumers(c), c["stages"] * stage_bytes(c)
-    persistent, staged, split = c["schedule"] != PLAIN, c["epilogue_schedule"] == TMA, c["split_k"] > 1
-    moves_registers = accumulators(c) > _ACCUMULATORS_IN_EVEN_SHARE
+def all_sums(c: Columns, family: Family) -> Array:
+    return accumulators(c) + partials(c, family) * c["tile_n"] // 2
+
+
+def fusion_registers(c: Columns, family: Family) -> Array:
+    """What a thread holds of the bias and the scales through the mainloop, or of C in the epilogue."""
+    rows, columns = 4 * accumulators(c) // c["tile_n"], -(-c["tile_n"] // 64)
+    bias = np.where(c["swap_ab"], rows, columns * family.out_bytes // 2) * family.has_bias
+    scales = rows + 2 * columns if family.scaling == "row" else 2 * bool(family.scaling)
+    return bias + scales + np.where(c["epilogue_schedule"] == TMA, 8, 24) * (family.epilogue == "residual")
+
+
+def strips(c: Columns, family: Family) -> tuple[Array, Array]:
+    """For the operands along tile_m and tile_n: 0 if K is contiguous, else the width of TMA's loads."""
+    a, b = (c["copy_a"] == 0) & (family.layout[0] == "N"), family.layout[1] == "T"
+    return 64 * np.where(c["swap_ab"], b, a), np.gcd(c["tile_n"], 64) * np.where(c["swap_ab"], a, b)
+
+
+def stage_bytes(c: Columns, family: Family) -> Array:
+    return (c["tile_m"] + c["tile_n"]) * c["tile_k"] * family.in_bytes
+
+
+def layout(c: Columns, family: Family) -> Columns:
+    groups, stages = consumers(c), c["stages"] * stage_bytes(c, family)
+    staged, split = c["epilogue_schedule"] == TMA, c["split_k"] > 1
+    sums = all_sums(c, family)
+    crowded = (sums > _ACCUMULATORS_IN_EVEN_SHARE) | (
+        sums + fusion_registers(c, family) > _ACCUMULATORS_IN_EVEN_SHARE + SPARE_REGISTERS
+    )
+    # A residual waits in the epilogue's buffers, each with a barrier, while the stages are still in use.
+    fetches = staged & (family.epilogue == "residual")
+    barrier_bytes, apart = (
+        _BARRIER_BYTES + fetches * _RESIDUAL_BARRIER_BYTES,
+        fetches | (c["schedule"] != PLAIN),
+    )
 
     # The staged epilogue has a buffer for every chunk of 64 x 64 that there is room for. A plain block has
     # finished with its stages by then, and reuses them.
     buffer_bytes = groups * np.minimum(c["tile_n"], 64) * 128
     chunks = 2 * accumulators(c) // c["tile_n"] * -(-c["tile_n"] // 64)
-    room = np.where(persistent, MAX_SMEM_PER_BLOCK - _BARRIER_BYTES - stages, stages)
+    room = np.where(apart, MAX_SMEM_PER_BLOCK - barrier_bytes - stages, stages)
     buffers = np.maximum(np.minimum(room // buffer_bytes, chunks), 1)
 
     tile_bytes = 4 * c["tile_m"] * c["tile_n"]
     dealt_bytes = c["split_k"] * _FRAGMENT_BYTES
     parts_bytes = -(-tile_bytes // dealt_bytes) * dealt_bytes
-    scratch_offset = stages * np.where(split, tile_bytes <= _SMALL_PARTS_BYTES, persistent)
+    scratch_offset = stages * np.where(split, tile_bytes <= _SMALL_PARTS_BYTES, apart)
     scratch_bytes = np.where(split, parts_bytes, staged * buffers * buffer_bytes)
     barrier_offset = np.maximum(stages, scratch_offset + scratch_bytes)
     return {
         "consumers": groups,
         # setmaxnreg works on whole warpgroups, so only a kernel that needs it has more than a producer warp.
-        "threads": 128 * groups + np.where(moves_registers, 128, 32),
+        "threads": 128 * groups + np.where(crowded & (groups == 2), 128, 32),
         "store_buffers": buffers,
         "scratch_offset": scratch_offset,
         "barrier_offset": barrier_offset,
-        "smem_bytes": barrier_offset + _BARRIER_BYTES,
+        "smem_bytes": barrier_offset + barrier_bytes,
+        "partials": partials(c, family),
+        **dict(zip(("row_strip", "column_strip"), strips(c, family), strict=True)),
     }
 
 
 @lru_cache(maxsize=4096)
-def layout_of(config: CudaConfig) -> dict[str, int]:
-    return {name: int(column[0]) for name, column in layout(FORM.to_columns([config])).items()}
+def layout_of(config: CudaConfig, family: Family) -> dict[str, int]:
+    return {name: int(column[0]) for name, column in layout(FORM.to_columns([config]), family).items()}
 
 
-def max_stages(c: Columns, smem_limit: int = MAX_SMEM_PER_BLOCK) -> Array:
-    stages = np.minimum(smem_limit // stage_bytes(c), MAX_STAGES)
-    while (over := (layout(c | {"stages": stages})["smem_bytes"] > smem_limit) & (stages > 0)).any():
+def max_stages(c: Columns, family: Family, smem_limit: int = MAX_SMEM_PER_BLOCK) -> Array:
+    stages = np.minimum(smem_limit // stage_bytes(c, family), MAX_STAGES)
+    while (over := (layout(c | {"stages": stages}, family)["smem_bytes"] > smem_limit) & (stages > 0)).any():
         stages = stages - over
     return stages
 
 
-def hardware(c: Columns, _: Family) -> Hardware:
-    placed, ones = layout(c), np.ones_like(c["tile_m"])
+def hardware(c: Columns, family: Family) -> Hardware:
+    placed, ones = layout(c, family), np.ones_like(c["tile_m"])
     return Hardware(
         **{name: c[name] for name in ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "stages")},
         swap_ab=c["swap_ab"] != 0,
         smem_bytes=placed["smem_bytes"],
         threads=placed["threads"],
-        registers=np.where(placed["threads"] == 384, 168, accumulators(c) + 26),
-        accumulators=accumulators(c),
+        registers=np.where(
+            placed["threads"] == 384, 168, all_sums(c, family) + fusion_registers(c, family) + 26
+        ),
+        accumulators=all_sums(c, family),
         persistent=c["schedule"] != PLAIN,
         overlapped_epilogue=c["schedule"] == PINGPONG,
         staged_epilogue=c["epilogue_schedule"] == TMA,
@@ -93,7 +132,8 @@ def hardware(c: Columns, _: Family) -> Hardware:
         early_launch=c["early_launch"] != 0,
         cluster_k=c["split_k"],
         early_b=c["early_b"] != 0,
-        dependent_launch=ones == 1,
+        reads_in_place=c["copy_a"] == 0,
+        bounded_grid=c["schedule"] != PLAIN,
         tma_loads=ones == 1,
         load_bytes=16 * ones,
         store_bytes=16 * ones,

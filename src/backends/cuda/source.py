@@ -8,12 +8,12 @@ from ...gemm.problem import Family, Problem
 from ..base import BAND_BYTES, BAND_ROWS, Source
 from ..nvcc import build_command
 from ..nvrtc import NVRTC
-from ..templates import emitted_strides, template
+from ..templates import emitted_signature, template
 from .config import CudaConfig
 from .resources import layout_of
 
 _HERE = Path(__file__).parent
-_ELEMENTS = {"bf16": "bf16", "fp16": "f16"}
+_ELEMENTS = {"bf16": "bf16", "fp16": "f16", "fp8_e4m3": "e4m3", "fp32": "tf32"}
 _SHAPE = ("tile_m", "tile_n", "tile_k", "cluster_m", "cluster_n", "split_k", "stages")
 
 
@@ -28,9 +28,13 @@ def _text(symbol: str, config: CudaConfig, family: Family) -> str:
         config=config,
         family=family,
         element=_ELEMENTS[family.dtype],
-        constants={name: getattr(config, name) for name in _SHAPE} | layout_of(config.kernel),
+        half="f16" if family.out_dtype == "fp16" else "bf16",
+        constants={name: getattr(config, name) for name in _SHAPE}
+        | {"input_bytes": family.in_bytes}
+        | layout_of(config.kernel, family),
     )
-    return "\n".join([_header("ptx"), spec, *map(_header, ("tiles", "epilogue", "kernel"))])
+    headers = ("tiles", "fusion", "epilogue", "kernel", *["copy"] * config.copy_a)
+    return "\n".join([_header("ptx"), spec, *map(_header, headers)])
 
 
 def translation_unit(configs: Sequence[CudaConfig], family: Family) -> Source:
@@ -39,12 +43,12 @@ def translation_unit(configs: Sequence[CudaConfig], family: Family) -> Source:
     return Source(NVRTC, _text(symbol, config, family), (symbol,))
 
 
-def emit(config: CudaConfig, problem: Problem, file_name: str) -> str:
+def emit(config: CudaConfig, problem: Problem, file_name: str, sm_count: int) -> str:
     return template(_HERE / "standalone.cu.jinja").render(
+        emitted_signature(problem),
         config=config,
-        problem=problem,
+        sm_count=sm_count,
         command=build_command(file_name, "-cudart=static"),
-        strides=emitted_strides(problem),
         band_bytes=BAND_BYTES,
         band_rows=BAND_ROWS,
         text=_text("gemmpick", config, problem.family),

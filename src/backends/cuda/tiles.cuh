@@ -17,14 +17,18 @@ struct Parameters {
   // Clusters take their tiles in bands, so that those that run together share operands in L2.
   u32 cluster_tiles, bands_divide_rows, last_band;
   Divisor band_tiles, band_width, last_band_width;
-  u16* d;
-  const u16* bias;
+  Output* d;
+  const Output* addend;  // the bias, or C
   long long ldd;
   int rows, columns;
-  TensorMap output[2];  // a whole chunk of 64 columns, and the narrower last one
+  const float *row_scales, *column_scales;
+  float alpha, beta;
+  u32 matrix_tiles;  // the cluster tiles of one product of the batch
+  // For D, and then for C: a whole chunk of 64 columns, and the narrower last one.
+  TensorMap output[kEpilogue == RESIDUAL ? 4 : 2];
 };
 
-constexpr int kBoxK = 64, kRowBytes = 128;  // TMA and wgmma swizzle rows of 128 bytes
+constexpr int kRowBytes = 128, kBoxK = kRowBytes / kInputBytes;  // TMA and wgmma swizzle rows of 128 bytes
 constexpr int kBoxes = kTileK / kBoxK;
 constexpr int kRowBoxBytes = kTileM * kRowBytes, kColumnBoxBytes = kTileN * kRowBytes;
 constexpr int kStageBytes = kBoxes * (kRowBoxBytes + kColumnBoxBytes);
@@ -47,6 +51,7 @@ struct Smem {
   DEVICE u32 full(u32 stage) const { return base + kBarrierOffset + 8 * stage; }
   DEVICE u32 empty(u32 stage) const { return full(kStages + stage); }
   DEVICE u32 parts_arrived() const { return full(2 * kStages); }
+  DEVICE u32 c_arrived(u32 buffer) const { return full(2 * kStages + 1 + buffer); }
 };
 
 // A place in the ring of stages.
@@ -76,19 +81,27 @@ struct Block {
 };
 
 struct Tile {
-  int row, column;
+  int row, column, matrix;
 };
 
+DEVICE u32 lane() { return threadIdx.x % 32; }
 DEVICE u32 first_cluster_tile() { return blockIdx.x / kClusterSize; }
 DEVICE u32 cluster_count() { return gridDim.x / kClusterSize; }
 
 DEVICE Tile tile_at(const Parameters& p, const Block& block, u32 index) {
+  const u32 matrix = kBatched ? index / p.matrix_tiles : 0;
+  if constexpr (kBatched) index -= matrix * p.matrix_tiles;
   const u32 band = p.band_tiles.quotient(index), within = index - band * p.band_tiles.value;
   const Divisor width = band == p.last_band ? p.last_band_width : p.band_width;
   const u32 along = width.quotient(within);
   const u32 across = band * p.band_width.value + within - along * width.value;
   const u32 m = p.bands_divide_rows ? across : along, n = p.bands_divide_rows ? along : across;
-  return {int((m * kClusterM + block.m) * kTileM), int((n * kClusterN + block.n) * kTileN)};
+  return {int((m * kClusterM + block.m) * kTileM), int((n * kClusterN + block.n) * kTileN), int(matrix)};
+}
+
+// Where one product of the batch starts in D, and in C.
+DEVICE long long output_offset(const Parameters& p, Tile tile) {
+  return kBatched ? p.ldd * (kSwap ? p.columns : p.rows) * tile.matrix : 0;
 }
 
 }  // namespace gemmpick

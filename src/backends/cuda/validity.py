@@ -5,13 +5,31 @@ import numpy as np
 from ...gemm.gpu import MAX_SMEM_PER_BLOCK
 from ...gemm.problem import Family, Problem
 from ..base import Array, Columns
-from ..rules import BIAS_EPILOGUES, Rule, all_hold, first_broken, huge_sides, require_tma_rows, require_values
+from ..rules import (
+    Rule,
+    all_hold,
+    all_met,
+    first_broken,
+    huge_sides,
+    misaligned,
+    require_tma_rows,
+    require_values,
+)
 from .config import NO_SMEM, PLAIN
-from .resources import MAX_ACCUMULATORS, MAX_STAGES, accumulators, consumers, layout
+from .resources import (
+    MAX_ACCUMULATORS,
+    MAX_STAGES,
+    SPARE_REGISTERS,
+    all_sums,
+    consumers,
+    fusion_registers,
+    layout,
+    strips,
+)
 
 TILE_M = (64, 128, 192, 256)
 TILE_N = tuple(range(8, 257, 8))
-TILE_K = (64, 128, 256)
+DEPTH_BYTES = (128, 256, 512)
 CLUSTER_SIDES = (1, 2, 4)
 PORTABLE_CLUSTER = 8
 
@@ -33,8 +51,25 @@ RULES = (
     ),
     Rule(
         "tile_k",
-        "a stage is 1, 2 or 4 swizzle spans of 128 bytes deep, so tile_k is 64, 128 or 256",
-        lambda c, _: np.isin(c["tile_k"], TILE_K),
+        "a stage is 1, 2 or 4 swizzle spans of 128 bytes deep, so tile_k is 64, 128 or 256 "
+        "for 16-bit types, twice that for fp8 and half for fp32",
+        lambda c, family: np.isin(c["tile_k"] * family.in_bytes, DEPTH_BYTES),
+    ),
+    Rule(
+        "strips",
+        "an operand whose K is strided is loaded in swizzled strips of 32 or 64 values, or in one of 16, "
+        "so along tile_n it needs 16 or a multiple of 32",
+        lambda c, family: (strips(c, family)[1] % 32 == 0) | (c["tile_n"] == 16),
+    ),
+    Rule(
+        "copy_a",
+        "only a column-major A is copied",
+        lambda c, family: (c["copy_a"] == 0) | (family.layout[0] == "N"),
+    ),
+    Rule(
+        "staged_type",
+        "the staged epilogue moves 16-bit values, so fp32 needs no_smem",
+        lambda c, family: (c["epilogue_schedule"] == NO_SMEM) | (family.out_bytes == 2),
     ),
     Rule(
         "multicast",
@@ -67,16 +102,21 @@ RULES = (
     ),
     Rule(
         "registers",
-        "more than 208 accumulators a thread spill, or more than 96 with three consumer warpgroups",
-        lambda c, _: accumulators(c) <= MAX_ACCUMULATORS[consumers(c)],
+        "more than 208 accumulators a thread spill, or more than 96 with three consumer warpgroups; "
+        "fp8's partial sums and what the epilogue holds count too",
+        lambda c, family: (
+            all_sums(c, family) + np.maximum(fusion_registers(c, family) - SPARE_REGISTERS, 0)
+            <= MAX_ACCUMULATORS[consumers(c)]
+        ),
     ),
     Rule(
         "shared_memory",
         f"the stages, the epilogue and the barriers exceed a block's {MAX_SMEM_PER_BLOCK} bytes",
-        lambda c, _: layout(c)["smem_bytes"] <= MAX_SMEM_PER_BLOCK,
+        lambda c, family: layout(c, family)["smem_bytes"] <= MAX_SMEM_PER_BLOCK,
     ),
 )
 _GRID = "grid: blocks and coordinates are counted in 31 bits"
+_COPY = "copy_a: TMA cannot read a column-major A in place unless M and lda are multiples of 8"
 _EARLY_B = "early_b: B may be loaded while earlier kernels run only if the problem has constant_b"
 
 
@@ -84,22 +124,36 @@ def valid(c: Columns, family: Family) -> Array:
     return all_hold(RULES, c, family)
 
 
-def fits(c: Columns, problem: Problem) -> Array | None:
-    """Which valid configurations can launch on the problem's sizes; None if all can."""
+def _counts_fit(c: Columns, problem: Problem) -> Array | None:
     if (sides := huge_sides(c, problem)) is None:
         return None
     rows, columns = sides
     step_m, step_n = c["tile_m"] * c["cluster_m"], c["tile_n"] * c["cluster_n"]
-    clusters = np.ceil(rows / step_m) * np.ceil(columns / step_n)
+    clusters = np.ceil(rows / step_m) * np.ceil(columns / step_n) * problem.batch
     largest = np.maximum(np.maximum(rows + step_m, columns + step_n), problem.k + c["tile_k"])
     return (clusters * cluster_size(c) < 2**30) & (largest < 2**31)
 
 
+def _limits(c: Columns, problem: Problem) -> dict[str, Array | None]:
+    limits = {_GRID: _counts_fit(c, problem)}
+    if problem.layout[0] == "N" and "lda" in misaligned(problem):
+        limits[_COPY] = c["copy_a"] != 0
+    if problem.layout[0] == "N" and problem.batch * problem.m * (problem.k + 16) >= 2**35:
+        limits["copy_a: the copy counts its sectors in 31 bits"] = c["copy_a"] == 0
+    return limits
+
+
+def fits(c: Columns, problem: Problem) -> Array | None:
+    """Which valid configurations can launch on the problem's sizes; None if all can."""
+    return all_met(_limits(c, problem))
+
+
 def rejections(c: Columns, problem: Problem) -> list[str]:
-    limits = {_EARLY_B: (c["early_b"] == 0) | problem.constant_b, _GRID: fits(c, problem)}
+    limits = {_EARLY_B: (c["early_b"] == 0) | problem.constant_b, **_limits(c, problem)}
     return first_broken(RULES, c, problem.family, limits)
 
 
 def check_problem(problem: Problem) -> None:
-    require_values("cuda", problem, layout=("TN",), epilogue=BIAS_EPILOGUES)
-    require_tma_rows(problem)
+    if problem.dtype == "fp32":  # wgmma transposes only 16-bit operands
+        require_values("cuda", problem, layout=("TN",))
+    require_tma_rows(problem, "lda" if problem.layout[0] == "N" else "")

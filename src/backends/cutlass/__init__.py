@@ -20,5 +20,7 @@ CUTLASS = Backend(
     fits=validity.fits,
     hardware=resources.hardware,
     emit=source.emit,
+    quick_build=False,
+    carry_over=space.carry_over,
     tools=(NVCC.version, source.header_version),
 )

@@ -10,6 +10,7 @@
 #include <cutlass/gemm/collective/collective_builder_decl.hpp>
 #include <cutlass/gemm/collective/collective_mma_decl.hpp>
 #include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp>
+#include <cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized_fp8.hpp>
 #include <cutlass/gemm/collective/builders/sm90_gmma_builder.inl>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
@@ -27,6 +28,14 @@ enum Raster { HEURISTIC, ALONG_M, ALONG_N };
 
 template <class Layout>
 using Transposed = cute::conditional_t<cute::is_same_v<Layout, RowMajor>, ColumnMajor, RowMajor>;
+
+// The accumulators times the product of two scales in device memory.
+template <class Output>
+using Scaled = cutlass::epilogue::fusion::Sm90EVT<
+    cutlass::epilogue::fusion::Sm90Compute<cutlass::multiplies, Output, float,
+                                           cutlass::FloatRoundStyle::round_to_nearest>,
+    cutlass::epilogue::fusion::Sm90ScalarBroadcast<float, cute::Stride<cute::_0, cute::_0, int64_t>, 2>,
+    cutlass::epilogue::fusion::Sm90AccFetch>;
 
 // The CUTLASS kernel for a Spec. With swap_ab it computes D^T = B^T @ A^T on the same memory.
 template <class Spec>
@@ -166,12 +175,20 @@ struct Host {
     const int m = swap ? call.n : call.m, n = swap ? call.m : call.n;
     arguments.mode = cutlass::gemm::GemmUniversalMode::kGemm;
     arguments.problem_shape = {m, n, int(call.k), int(call.batch)};
-    arguments.mainloop.ptr_A = static_cast<const typename Spec::Input*>(swap ? call.b : call.a);
-    arguments.mainloop.ptr_B = static_cast<const typename Spec::Input*>(swap ? call.a : call.b);
+    arguments.mainloop.ptr_A = static_cast<const typename Kernel::ElementA*>(swap ? call.b : call.a);
+    arguments.mainloop.ptr_B = static_cast<const typename Kernel::ElementB*>(swap ? call.a : call.b);
     set_stride(arguments.mainloop.dA, swap ? call.ldb : call.lda, m, call.k, call.batch);
     set_stride(arguments.mainloop.dB, swap ? call.lda : call.ldb, n, call.k, call.batch);
-    arguments.epilogue.thread.alpha = call.alpha;
-    arguments.epilogue.thread.beta = call.beta;
+    if constexpr (cute::is_same_v<typename Spec::Fusion, Scaled<typename Spec::Output>>) {
+      auto& scales = arguments.epilogue.thread.op_0;
+      scales.scalar_ptrs[0] = static_cast<const float*>(call.scale_a);
+      scales.scalar_ptrs[1] = static_cast<const float*>(call.scale_b);
+      // Without a batch stride CUTLASS reads them before it waits for the kernels that may write them.
+      cute::get<2>(scales.dScalar[0]) = 1;
+    } else {
+      arguments.epilogue.thread.alpha = call.alpha;
+      arguments.epilogue.thread.beta = call.beta;
+    }
     arguments.epilogue.ptr_D = static_cast<typename Spec::Output*>(call.d);
     set_stride(arguments.epilogue.dD, call.ldd, m, n, call.batch);
 

@@ -16,9 +16,11 @@ def _round_up(value: Array, step: Array | int) -> Array:
     return -(-value // step) * step
 
 
-def accumulators(c: Columns) -> Array:
+def accumulators(c: Columns, family: Family) -> Array:
+    # Without fast_accum, fp8 products go into a second set, which is added to the first in full precision.
+    sets = 1 + (family.dtype == "fp8_e4m3" and not family.fast_accum)
     # The cooperative schedule shares a tile between two warpgroups. The others give it to one.
-    return c["tile_m"] * c["tile_n"] // (WARPGROUP_THREADS * (1 + (c["schedule"] == COOPERATIVE)))
+    return sets * c["tile_m"] * c["tile_n"] // (WARPGROUP_THREADS * (1 + (c["schedule"] == COOPERATIVE)))
 
 
 def stage_bytes(c: Columns, family: Family) -> Array:
@@ -67,8 +69,8 @@ def hardware(c: Columns, family: Family) -> Hardware:
         # A producer warpgroup, and one or two consumers.
         threads=WARPGROUP_THREADS * (2 + persistent),
         # Persistent kernels launch with the whole register file, and move it to the consumers.
-        registers=np.where(persistent, 168, accumulators(c) + 26),
-        accumulators=accumulators(c),
+        registers=np.where(persistent, 168, accumulators(c, family) + 26),
+        accumulators=accumulators(c, family),
         persistent=persistent,
         overlapped_epilogue=c["schedule"] == PINGPONG,
         staged_epilogue=c["epilogue_schedule"] == TMA,
@@ -80,7 +82,8 @@ def hardware(c: Columns, family: Family) -> Hardware:
         early_launch=c["early_launch"] != 0,
         cluster_k=np.ones_like(c["tile_m"]),
         early_b=never,
-        dependent_launch=~never,
+        reads_in_place=~never,
+        bounded_grid=persistent,
         tma_loads=~never,
         load_bytes=np.full_like(c["tile_m"], 16),
         store_bytes=np.full_like(c["tile_m"], 16),

@@ -10,14 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from ...gemm.errors import GemmpickError
-from ...gemm.problem import Family, Problem, contiguous_sizes
+from ...gemm.problem import Family, Problem
 from ..base import Source, launch_header
 from ..nvcc import NVCC, build_command
-from ..templates import ORDER_NAMES, emitted_strides, template
+from ..templates import emitted_signature, template
 from .config import CutlassConfig
 
 _HERE = Path(__file__).parent
-_ELEMENTS = {"bf16": "cutlass::bfloat16_t", "fp16": "cutlass::half_t"}
+_ELEMENTS = {
+    "bf16": "cutlass::bfloat16_t",
+    "fp16": "cutlass::half_t",
+    "fp8_e4m3": "cutlass::float_e4m3_t",
+    "fp32": "float",
+}
 _SCHEDULES = {
     "plain": "KernelTmaWarpSpecialized",
     "pingpong": "KernelTmaWarpSpecializedPingpong",
@@ -72,7 +77,7 @@ def _spec(symbol: str, config: CutlassConfig, family: Family) -> str:
         family=family,
         element=_ELEMENTS,
         major={"T": "RowMajor", "N": "ColumnMajor"},
-        schedule=_SCHEDULES[config.schedule],
+        schedule=_SCHEDULES[config.schedule] + "FP8FastAccum" * family.fast_accum,
         epilogue_schedule=staged if config.epilogue_schedule == "tma" else "NoSmemWarpSpecialized",
         tile_scheduler=_TILE_SCHEDULERS[config.tile_scheduler],
     )
@@ -94,15 +99,13 @@ def translation_unit(configs: Sequence[CutlassConfig], family: Family) -> Source
     )
 
 
-def emit(config: CutlassConfig, problem: Problem, file_name: str) -> str:
+def emit(config: CutlassConfig, problem: Problem, file_name: str, sm_count: int) -> str:
     symbol = "gemmpick_kernel"
     return template(_HERE / "standalone.cu.jinja").render(
+        emitted_signature(problem),
         config=config,
-        problem=problem,
+        sm_count=sm_count,
         symbol=symbol,
         command=build_command(file_name, shlex.join(_flags(config)) + ' -I"$CUTLASS_DIR/include"'),
-        order=ORDER_NAMES,
-        strides=emitted_strides(problem),
-        sizes=contiguous_sizes(problem.layout),
         text=_text([_spec(symbol, config, problem.family)]),
     )

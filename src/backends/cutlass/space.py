@@ -1,14 +1,16 @@
 """Enumerates the valid configurations, as columns."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ...gemm.gpu import SMEM_PER_SM, SMEM_RESERVED_PER_BLOCK
 from ...gemm.problem import Family
 from ..base import Array, Columns, take
 from ..columns import cross, every_depth
-from .config import CHOICES, COOPERATIVE, HEURISTIC, PINGPONG, PLAIN, STREAM_K, TMA
+from .config import CHOICES, COOPERATIVE, HEURISTIC, PINGPONG, PLAIN, STREAM_K, TMA, CutlassConfig
 from .resources import max_stages
-from .validity import CLUSTER_SIDES, SWIZZLES, TILE_K, TILE_M, TILE_N, valid
+from .validity import CLUSTER_SIDES, SWIZZLES, TILE_K, TILE_M, TILE_N, max_tile_k, valid
 
 SPLITS = (1, 2, 3, 4, 6, 8, 16)
 
@@ -40,8 +42,16 @@ def launches(columns: Columns, family: Family) -> Columns:
     return cross(_keep_valid(cross(columns, axes), family), {"early_launch": (0, 1)})
 
 
+def carry_over(config: CutlassConfig, source: Family, target: Family, _sm_count: int) -> list[CutlassConfig]:
+    """A stage keeps its bytes."""
+    return [
+        replace(config, tile_k=min(config.tile_k * source.in_bytes // target.in_bytes, max_tile_k(target)))
+    ]
+
+
 def promising(c: Columns, family: Family) -> Array:
-    tile_m, tile_n, tile_k, stages = c["tile_m"], c["tile_n"], c["tile_k"], c["stages"]
+    tile_m, tile_n, stages = c["tile_m"], c["tile_n"], c["stages"]
+    tile_k = c["tile_k"] * family.in_bytes // 2  # in 16-bit values
     blocks = c["cluster_m"] * c["cluster_n"]
     deep = (stages == max_stages(c, family)) & (stages >= 3)
     # With two blocks to an SM, one can start while the other finishes.

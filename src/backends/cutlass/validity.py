@@ -7,7 +7,7 @@ from ...gemm.gpu import MAX_SMEM_PER_BLOCK
 from ...gemm.problem import Family, Problem
 from ..base import Array, Columns
 from ..rules import Rule, all_hold, first_broken, huge_sides, require_tma_rows, require_values
-from .config import COOPERATIVE, HEURISTIC, PLAIN, STREAM_K
+from .config import COOPERATIVE, HEURISTIC, PLAIN, STREAM_K, TMA
 from .resources import accumulators, smem_bytes
 
 TILE_M = (64, 128, 192, 256)
@@ -18,6 +18,10 @@ SWIZZLES = (1, 2, 4, 8)
 MAX_ACCUMULATORS = 208
 MAX_SPLIT_K = 64
 _MAX_GRID_Y = 65_535
+
+
+def max_tile_k(family: Family) -> int:
+    return 128 if family.dtype == "fp8_e4m3" and not family.fast_accum else max(TILE_K)
 
 
 def _multicast_slices_align(c: Columns, family: Family) -> Array:
@@ -47,8 +51,19 @@ RULES = (
     ),
     Rule(
         "tile_k",
-        "a row of a stage is whole 64- or 128-byte swizzle spans, so tile_k is 32, 64, 128, 256 or 512",
-        lambda c, _: np.isin(c["tile_k"], TILE_K),
+        "a row of a stage is whole 64- or 128-byte swizzle spans, so tile_k is 32, 64, 128, 256 or 512, "
+        "and for fp8 at least 64",
+        lambda c, family: np.isin(c["tile_k"], TILE_K) & (c["tile_k"] * family.in_bytes >= 64),
+    ),
+    Rule(
+        "promotion",
+        "without fast_accum, fp8's sums move to fp32 after every 128 of K, which a stage must not exceed",
+        lambda c, family: c["tile_k"] <= max_tile_k(family),
+    ),
+    Rule(
+        "scales",
+        "only the TMA epilogue applies fp8's scales",
+        lambda c, family: (c["epilogue_schedule"] == TMA) | (family.scaling is None),
     ),
     Rule(
         "cluster",
@@ -66,6 +81,11 @@ RULES = (
         _stages_fill_swizzle_pattern,
     ),
     Rule(
+        "fp32_width",
+        "CuTe's swizzle pattern spans 1,024 values, which is 32 rows of fp32, so tile_n is a multiple of 32",
+        lambda c, family: (c["tile_n"] % 32 == 0) | (family.dtype != "fp32"),
+    ),
+    Rule(
         "cooperative_rows",
         "two consumer warpgroups each own 64 rows, so the cooperative schedule needs tile_m of 128 or 256",
         lambda c, _: (c["schedule"] != COOPERATIVE) | (c["tile_m"] % 128 == 0),
@@ -78,7 +98,7 @@ RULES = (
     Rule(
         "registers",
         f"a consumer thread has 240 registers, so more than {MAX_ACCUMULATORS} accumulators spill",
-        lambda c, _: accumulators(c) <= MAX_ACCUMULATORS,
+        lambda c, family: accumulators(c, family) <= MAX_ACCUMULATORS,
     ),
     Rule(
         "multicast",
@@ -107,7 +127,7 @@ RULES = (
     ),
 )
 _GRID = (
-    f"grid: a plain grid has at most {_MAX_GRID_Y} blocks along tile_n, "
+    f"grid: a plain grid has at most {_MAX_GRID_Y} blocks along tile_n or the batch, "
     "and the tile schedulers count tiles and coordinates in 32 bits"
 )
 
@@ -126,8 +146,8 @@ def fits(c: Columns, problem: Problem) -> Array | None:
     tiles_n = -(-columns // (c["tile_n"] * step_n)) * step_n
     largest_coordinate = np.maximum(tiles_m * c["tile_m"], tiles_n * c["tile_n"])
     return (
-        ((c["schedule"] != PLAIN) | (tiles_n <= _MAX_GRID_Y))
-        & (tiles_m * tiles_n * c["split_k"] < 2**31)
+        ((c["schedule"] != PLAIN) | (np.maximum(tiles_n, problem.batch) <= _MAX_GRID_Y))
+        & (1.0 * tiles_m * tiles_n * c["split_k"] * problem.batch < 2**31)
         & (np.maximum(largest_coordinate, problem.k + c["tile_k"]) <= 2**31)
     )
 
@@ -138,4 +158,8 @@ def rejections(c: Columns, problem: Problem) -> list[str]:
 
 def check_problem(problem: Problem) -> None:
     require_values("cutlass", problem, epilogue=("none",))
+    if problem.scaling:
+        require_values("cutlass", problem, scaling=("tensor",), batch=(1,))
+    if problem.dtype == "fp32":  # wgmma transposes only 16-bit operands
+        require_values("cutlass", problem, layout=("TN",))
     require_tma_rows(problem)

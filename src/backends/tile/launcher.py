@@ -1,17 +1,14 @@
 """From a call to the CUDA Tile kernel's grid and parameters."""
 
-import struct
 from functools import cache, partial
 from pathlib import Path
 
 from ...gemm.problem import Family
 from ..base import band_rows
-from ..cubin import Launch, cubin_kernel
-from ..launch import Call, Kernel, is_plain_product
+from ..cubin import Launch, cubin_kernel, pack_int32, pack_pointer
+from ..launch import Call, Kernel, suits_family
 from .config import TileConfig
 from .source import tile_sides
-
-_pointer, _int32 = struct.Struct("Q").pack, struct.Struct("i").pack
 
 
 def plan(config: TileConfig, family: Family, call: Call) -> Launch | None:
@@ -22,13 +19,19 @@ def plan(config: TileConfig, family: Family, call: Call) -> Launch | None:
         (call.b, n, k, call.ldb),
         (call.d, m, n, call.ldd),
     ):
-        if at % 16 or (columns | pitch) % 8 or rows * pitch >= 2**31 or not is_plain_product(call, family):
+        if at % 16 or (columns | pitch) % 8 or rows * pitch >= 2**31 or not suits_family(call, family):
             return None
-        parameters += [_pointer(at), *map(_int32, (rows, columns, pitch, 1))]
+        parameters += [pack_pointer(at), *map(pack_int32, (rows, columns, pitch, 1))]
     down, right = tile_sides(config)
+    blocks = -(-m // down) * -(-n // right)
+    if 0 < call.sm_count < blocks * config.cluster_m:
+        return None
     # The grid counts tiles. The driver takes the threads, the cluster and shared memory from the cubin.
     return Launch(
-        (-(-m // down) * -(-n // right), 1, 1), 1, [*parameters, _int32(band_rows(k))], dependent=True
+        (blocks, 1, 1),
+        1,
+        [*parameters, pack_int32(band_rows(k * family.in_bytes))],
+        dependent=True,
     )
 
 

@@ -36,7 +36,12 @@ def translation_unit(configs: Sequence[TileConfig], family: Family) -> Source:
     return Source(COMPILER, text, (f"{config.name}_{family.name}",))
 
 
-def emit(config: TileConfig, problem: Problem, _file_name: str) -> str:
+def emit(config: TileConfig, problem: Problem, _file_name: str, sm_count: int) -> str:
     return template(_HERE / "standalone.py.jinja").render(
-        _facts(config), config=config, problem=problem, band_bytes=BAND_BYTES, band_rows=BAND_ROWS
+        _facts(config),
+        config=config,
+        sm_count=sm_count,
+        problem=problem,
+        band_bytes=BAND_BYTES,
+        band_rows=BAND_ROWS,
     )

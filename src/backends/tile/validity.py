@@ -54,5 +54,5 @@ def rejections(c: Columns, problem: Problem) -> list[str]:
 
 
 def check_problem(problem: Problem) -> None:
-    require_values("tile", problem, layout=("TN",), epilogue=("none",))
+    require_values("tile", problem, dtype=("bf16", "fp16"), layout=("TN",), epilogue=("none",), batch=(1,))
     require_tma_rows(problem)

@@ -19,7 +19,7 @@ TRITON = Backend(
     fits=validity.fits,
     hardware=resources.hardware,
     emit=source.emit,
+    carry_over=space.carry_over,
     tools=(source.COMPILER.version,),
     source_suffix=".py",
-    picked_layouts=("TN", "TT", "NN", "NT"),
 )

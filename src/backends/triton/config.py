@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from ..columns import ConfigForm
 
-CHOICES = {"schedule": ("masked", "persistent")}
-MASKED, PERSISTENT = range(2)
+CHOICES = {"schedule": ("masked", "persistent", "looped")}
+MASKED, PERSISTENT, LOOPED = range(3)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,7 +17,7 @@ class TritonConfig:
     stages: int
     warps: int = 4
     schedule: str = "masked"
-    # Promises that rows start and end on 16 bytes. Without one, values are moved two bytes at a time.
+    # Promises that rows start and end on 16 bytes. Without one, values are moved one at a time.
     aligned_inputs: bool = True
     aligned_output: bool = True
 
@@ -29,6 +29,11 @@ class TritonConfig:
             not self.aligned_output and "anyout",
         )
         return "_".join(part for part in parts if part)
+
+    @property
+    def function(self) -> str:
+        """In kernels.py."""
+        return "persistent" if self.schedule == "persistent" else "masked"
 
     @property
     def kernel(self) -> "TritonConfig":

@@ -7,41 +7,39 @@ from typing import Any
 
 from ...gemm.problem import Family
 from ..base import band_rows
-from ..cubin import Launch, cubin_kernel, sm_budget, tensor_map
-from ..launch import Call, Kernel, is_plain_product
+from ..cubin import Launch, cubin_kernel, matrices, pack_int32, pack_pointer, sm_budget, tensor_map
+from ..launch import Call, Kernel, suits_family
 from ..scripted import launch_facts
 from .config import TritonConfig
 
-_pointer, _int32 = struct.Struct("Q").pack, struct.Struct("i").pack
-
 
 def plan(c: TritonConfig, family: Family, maps: Any, call: Call) -> Launch | None:
-    m, n, k = call.m, call.n, call.k
-    # Each operand's address, pitch, and sizes with the contiguous one first.
-    operands = (
-        (call.a, call.lda, (k, m) if family.layout[0] == "T" else (m, k)),
-        (call.b, call.ldb, (n, k) if family.layout[1] == "T" else (k, n)),
-        (call.d, call.ldd, (n, m)),
-    )
-    promises = c.aligned_inputs, c.aligned_inputs, c.aligned_output
-    broken = any(
-        p and (at % 16 or (pitch | size[0]) % 8)
-        for p, (at, pitch, size) in zip(promises, operands, strict=True)
-    )
-    blocks = -(-m // c.tile_m) * -(-n // c.tile_n)
-    if broken or not is_plain_product(call, family) or blocks >= 2**30:
+    m, n, k, operands = call.m, call.n, call.k, matrices(call, family)
+    promises, residual = (c.aligned_inputs, c.aligned_inputs, c.aligned_output), family.epilogue == "residual"
+    broken = any(promise and not x.is_aligned for promise, x in zip(promises, operands, strict=True))
+    addend = (call.c if residual else call.bias) or 0
+    tiles = -(-m // c.tile_m) * -(-n // c.tile_n) * call.batch
+    blocks = tiles if c.schedule == "masked" else min(tiles, sm_budget(call))
+    if broken or (residual and c.aligned_output and addend % 16) or not suits_family(call, family):
         return None
-    shared = [_pointer(call.bias or 0), *map(_int32, (m, n, k, band_rows(k)))]
-    if c.schedule == "masked":
-        parameters = [*(_pointer(at) for at, _, _ in operands), *shared, *(_int32(p) for _, p, _ in operands)]
-    else:
-        parameters, blocks = [], min(blocks, sm_budget(call))
+    if tiles >= 2**30 or 0 < call.sm_count < blocks:
+        return None
+    shared = [pack_pointer(addend), *map(pack_int32, (m, n, k, band_rows(k * family.in_bytes)))]
+    if c.schedule == "persistent":
+        parameters = []
         # Triton passes a descriptor as the map, then its sizes and its strides.
-        for (at, pitch, size), (box, swizzle) in zip(operands, maps, strict=True):
-            parameters.append(tensor_map(at, size, pitch, tuple(box), swizzle))
-            parameters += [*map(_int32, size[::-1]), _pointer(pitch), _pointer(1)]
+        for x, (box, swizzle) in zip(operands, maps, strict=True):
+            parameters.append(tensor_map(x, tuple(box), swizzle))
+            parameters += [pack_int32(x.lines), pack_int32(x.length), pack_pointer(x.pitch), pack_pointer(1)]
         parameters += shared
-    scratch = [_pointer(0)] * 2  # which every Triton kernel takes last, and these do not use
+    else:
+        parameters = [
+            *(pack_pointer(x.address) for x in operands),
+            *shared,
+            *(pack_int32(x.pitch) for x in operands),
+        ]
+        parameters += [pack_int32(tiles), struct.pack("f", call.alpha), struct.pack("f", call.beta)]
+    scratch = [pack_pointer(0)] * 2  # which every Triton kernel takes last, and these do not use
     return Launch((blocks, 1, 1), 32 * c.warps, parameters + scratch, dependent=True)
 
 
@@ -49,5 +47,5 @@ def plan(c: TritonConfig, family: Family, maps: Any, call: Call) -> Launch | Non
 def load(cubin: Path, _symbol: str, config: TritonConfig, family: Family) -> Kernel:
     facts = launch_facts(cubin)
     return cubin_kernel(
-        cubin, config.schedule, facts["smem_bytes"], partial(plan, config, family, facts["maps"])
+        cubin, config.function, facts["smem_bytes"], partial(plan, config, family, facts["maps"])
     )

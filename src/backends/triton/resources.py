@@ -4,42 +4,45 @@ import numpy as np
 
 from ...gemm.problem import Family
 from ..base import BANDED, Array, Columns, Hardware
-from .config import PERSISTENT
+from .config import LOOPED, MASKED, PERSISTENT
 
 
 def accumulators(c: Columns) -> Array:
     return c["tile_m"] * c["tile_n"] // (32 * c["warps"])
 
 
-def stage_bytes(c: Columns) -> Array:
-    return (c["tile_m"] + c["tile_n"]) * c["tile_k"] * 2
+def stage_bytes(c: Columns, family: Family) -> Array:
+    return (c["tile_m"] + c["tile_n"]) * c["tile_k"] * family.in_bytes
 
 
-def smem_bytes(c: Columns) -> Array:
+def smem_bytes(c: Columns, family: Family) -> Array:
     # Loads of two bytes cannot be asynchronous, so they get one buffer. Below 64 rows the product is
     # mma.sync, and one stage is in registers. A TMA store has a buffer of its own.
     buffers = np.where(c["aligned_inputs"], c["stages"] - (c["tile_m"] < 64), 1)
+    buffers += family.in_bytes == 4 and family.layout != "TN"  # 32-bit operands are transposed in one more
     store_bytes = 2 * c["tile_m"] * c["tile_n"] + 8 * c["stages"]
-    return buffers * stage_bytes(c) + (c["schedule"] == PERSISTENT) * store_bytes
+    return buffers * stage_bytes(c, family) + (c["schedule"] == PERSISTENT) * store_bytes
 
 
-def hardware(c: Columns, _: Family) -> Hardware:
+def hardware(c: Columns, family: Family) -> Hardware:
     ones, persistent = np.ones_like(c["tile_m"]), c["schedule"] == PERSISTENT
     never, always = ones == 0, ones == 1
     # A thread holds an address for each of its loads.
-    loads = stage_bytes(c) // (32 * c["warps"] * np.where(c["aligned_inputs"], 16, 2))
+    loads = stage_bytes(c, family) // (32 * c["warps"] * np.where(c["aligned_inputs"], 16, family.in_bytes))
     return Hardware(
         **{name: c[name] for name in ("tile_m", "tile_n", "tile_k", "stages")},
         **dict.fromkeys(("cluster_m", "cluster_n", "cluster_k", "split_k", "swizzle"), ones),
         **dict.fromkeys(("swap_ab", "overlapped_epilogue", "stream_k", "early_b", "lean_start"), never),
-        **dict.fromkeys(("staged_epilogue", "early_launch", "dependent_launch"), always),
-        smem_bytes=smem_bytes(c),
+        **dict.fromkeys(("staged_epilogue", "reads_in_place"), always),
+        smem_bytes=smem_bytes(c, family),
         threads=32 * c["warps"],
         registers=np.minimum(accumulators(c) + 40 + 3 * loads * ~persistent, 255),
         accumulators=accumulators(c),
         persistent=persistent,
         raster=BANDED * ones,
+        bounded_grid=c["schedule"] != MASKED,
+        early_launch=c["schedule"] != LOOPED,
         tma_loads=persistent,
-        load_bytes=np.where(c["aligned_inputs"], 16, 2),
-        store_bytes=np.where(c["aligned_output"], 16, 2),
+        load_bytes=np.where(c["aligned_inputs"], 16, family.in_bytes),
+        store_bytes=np.where(c["aligned_output"], 16, family.in_bytes),
     )

@@ -19,7 +19,8 @@ def _facts(c: TritonConfig, family: Family) -> dict[str, Any]:
     a_row_major, b_row_major = (order == "T" for order in family.layout)
     constants = {"TILE_M": c.tile_m, "TILE_N": c.tile_n, "TILE_K": c.tile_k, "EPILOGUE": family.epilogue}
     constants |= {"A_ROW_MAJOR": a_row_major, "B_ROW_MAJOR": b_row_major, "DEPENDENT": True}
-    if c.schedule == "masked":
+    if c.function == "masked":
+        constants |= {"BATCHED": family.batched, "LOOPED": c.schedule == "looped"}
         constants |= {"ALIGNED_INPUTS": c.aligned_inputs, "ALIGNED_OUTPUT": c.aligned_output}
     blocks = [
         [c.tile_m, c.tile_k] if a_row_major else [c.tile_k, c.tile_m],
@@ -32,24 +33,29 @@ def _facts(c: TritonConfig, family: Family) -> dict[str, Any]:
 
 def translation_unit(configs: Sequence[TritonConfig], family: Family) -> Source:
     (config,) = configs
-    facts, masked = _facts(config, family), config.schedule == "masked"
+    facts, masked = _facts(config, family), config.function == "masked"
     types = {
         name: f"*{family.dtype}" if masked else f"tensordesc<{family.dtype}{block}>"
         for name, block in zip("abd", facts["blocks"], strict=True)
     }
+    outputs = ["d", "addend"] if family.epilogue == "residual" else ["d"]
     text = template(_HERE / "ahead.py.jinja").render(
         facts,
-        types=types | {"bias": f"*{family.dtype}"},
-        aligned=list("ab" * config.aligned_inputs + "d" * config.aligned_output) if masked else [],
+        types=types
+        | dict.fromkeys(("bias", "addend"), f"*{family.dtype}")
+        | {"alpha": "fp32", "beta": "fp32"},
+        aligned=[*"ab" * config.aligned_inputs, *outputs * config.aligned_output] if masked else [],
         smem_limit=MAX_SMEM_PER_BLOCK,
     )
     return Source(COMPILER, text, (f"{config.name}_{family.name}",))
 
 
-def emit(config: TritonConfig, problem: Problem, _file_name: str) -> str:
+def emit(config: TritonConfig, problem: Problem, _file_name: str, sm_count: int) -> str:
     return template(_HERE / "standalone.py.jinja").render(
         _facts(config, problem.family),
         problem=problem,
+        family=problem.family,
+        sm_count=sm_count,
         order=ORDER_NAMES,
         band_bytes=BAND_BYTES,
         band_rows=BAND_ROWS,

@@ -1,11 +1,13 @@
 """Enumerates the valid configurations, as columns."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ...gemm.problem import Family
 from ..base import Array, Columns, take
 from ..columns import cross
-from .config import CHOICES, MASKED
+from .config import MASKED, PERSISTENT, TritonConfig
 from .validity import STAGES, TILE_K, TILE_M, TILE_N, WARPS, valid
 
 # tile_m, tile_n, tile_k and stages: a ladder from one row of work to many waves.
@@ -26,13 +28,27 @@ _UNPIPELINED = (
 
 
 def kernels(family: Family) -> Columns:
+    """Without the looped ones, which carry_over makes where they are needed."""
     axes = {"tile_n": TILE_N, "tile_k": TILE_K, "stages": STAGES, "warps": WARPS}
-    axes |= {"schedule": range(len(CHOICES["schedule"])), "aligned_inputs": (0, 1), "aligned_output": (0, 1)}
+    axes |= {"schedule": (MASKED, PERSISTENT), "aligned_inputs": (0, 1), "aligned_output": (0, 1)}
     space = cross({"tile_m": np.array(TILE_M)}, axes)
     return take(space, valid(space, family))
 
 
-def promising(c: Columns, _: Family) -> Array:
+def carry_over(config: TritonConfig, source: Family, target: Family, sm_count: int) -> list[TritonConfig]:
+    """A stage keeps its bytes, and under a budget of SMs every kernel is the looped one."""
+    schedule = "looped" if sm_count else "masked" if config.schedule == "looped" else config.schedule
+    return [
+        replace(
+            config,
+            tile_k=max(config.tile_k * source.in_bytes // target.in_bytes, min(TILE_K)),
+            schedule=schedule,
+        )
+    ]
+
+
+def promising(c: Columns, family: Family) -> Array:
+    c = c | {"tile_k": c["tile_k"] * family.in_bytes // 2}  # in 16-bit values
     shapes = np.column_stack([c[name] for name in ("tile_m", "tile_n", "tile_k", "stages")])
 
     def among(ladder: tuple[tuple[int, ...], ...]) -> Array:

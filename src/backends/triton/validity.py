@@ -5,8 +5,8 @@ import numpy as np
 from ...gemm.gpu import MAX_SMEM_PER_BLOCK
 from ...gemm.problem import Family, Problem
 from ..base import Array, Columns
-from ..rules import BIAS_EPILOGUES, Rule, all_hold, first_broken, misaligned, require_values
-from .config import MASKED
+from ..rules import Rule, all_hold, all_met, first_broken, misaligned, require_values
+from .config import PERSISTENT
 from .resources import accumulators, smem_bytes, stage_bytes
 
 TILE_M = (16, 32, 64, 128, 256)
@@ -35,22 +35,28 @@ RULES = (
     ),
     Rule(
         "persistent",
-        "the persistent kernel uses TMA and wgmma, so it needs aligned inputs and output, and 64 rows",
-        lambda c, _: (
-            (c["schedule"] == MASKED) | (c["aligned_inputs"] * c["aligned_output"] * c["tile_m"] >= 64)
+        "the persistent kernel uses TMA and wgmma, so it needs aligned inputs and output, and 64 rows; "
+        "and it has no batches, residual or fp32",
+        lambda c, family: (
+            (c["schedule"] != PERSISTENT)
+            | (
+                (c["aligned_inputs"] * c["aligned_output"] * c["tile_m"] >= 64)
+                & (family.in_bytes == 2 and not family.batched and family.epilogue != "residual")
+            )
         ),
     ),
     Rule(
         "registers",
         "more than 128 accumulators a thread spill, as do more than 64 unaligned loads for a stage",
-        lambda c, _: (
-            (accumulators(c) <= 128) & ((c["aligned_inputs"] != 0) | (stage_bytes(c) <= 64 * 64 * c["warps"]))
+        lambda c, family: (
+            (accumulators(c) <= 128)
+            & ((c["aligned_inputs"] != 0) | (stage_bytes(c, family) <= 64 * 64 * c["warps"]))
         ),
     ),
     Rule(
         "shared_memory",
         f"the stages and the epilogue exceed a block's {MAX_SMEM_PER_BLOCK} bytes",
-        lambda c, _: smem_bytes(c) <= MAX_SMEM_PER_BLOCK,
+        lambda c, family: smem_bytes(c, family) <= MAX_SMEM_PER_BLOCK,
     ),
 )
 _PROMISE = "aligned_{}: the problem's rows are not a multiple of 16 bytes"
@@ -63,8 +69,9 @@ def valid(c: Columns, family: Family) -> Array:
 
 def _limits(c: Columns, problem: Problem) -> dict[str, Array | None]:
     off_grid, m, n = misaligned(problem), problem.m, problem.n
+    huge = m * n * problem.batch > 2**32 or problem.batch > 2**12
     return {
-        _GRID: np.ceil(m / c["tile_m"]) * np.ceil(n / c["tile_n"]) < 2**30 if m * n > 2**32 else None,
+        _GRID: np.ceil(m / c["tile_m"]) * np.ceil(n / c["tile_n"]) * problem.batch < 2**30 if huge else None,
         _PROMISE.format("inputs"): c["aligned_inputs"] == 0 if off_grid.keys() - {"ldd"} else None,
         _PROMISE.format("output"): c["aligned_output"] == 0 if "ldd" in off_grid else None,
     }
@@ -72,8 +79,7 @@ def _limits(c: Columns, problem: Problem) -> dict[str, Array | None]:
 
 def fits(c: Columns, problem: Problem) -> Array | None:
     """Which valid configurations can launch on the problem; None if all can."""
-    masks = [mask for mask in _limits(c, problem).values() if mask is not None]
-    return np.logical_and.reduce(masks) if masks else None
+    return all_met(_limits(c, problem))
 
 
 def rejections(c: Columns, problem: Problem) -> list[str]:
@@ -81,4 +87,4 @@ def rejections(c: Columns, problem: Problem) -> list[str]:
 
 
 def check_problem(problem: Problem) -> None:
-    require_values("triton", problem, epilogue=BIAS_EPILOGUES)
+    require_values("triton", problem, dtype=("bf16", "fp16", "fp32"))

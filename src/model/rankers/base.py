@@ -77,3 +77,4 @@ class Recipe:
     max_depth: int = 8
     trees: int = 600
     regularisation: float = 1.0  # scales a network's weight decay
+    fine_tuning_rate: float = 1e-3  # a network's peak learning rate, when it starts from another

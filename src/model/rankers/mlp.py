@@ -14,7 +14,6 @@ from .network import Layer, Network, standardiser
 _LIST_LENGTH = 24
 _LISTS_PER_STEP = 96
 _LEARNING_RATE = 1e-2
-_FINE_TUNING_RATE = 1e-3
 _WEIGHT_DECAY = 0.04
 _MUON_RATE, _MUON_DECAY = 2, 0.06  # the first is a multiple of Adam's rate
 _NOISE = 0.02  # differences of log time that matter; the losses are linear above this
@@ -101,7 +100,7 @@ def _fit_member(
     optimiser = torch.optim.AdamW(others, weight_decay=_WEIGHT_DECAY * recipe.regularisation, fused=True)
     momenta = [torch.zeros_like(matrix) for matrix in matrices]
     steps = recipe.epochs * len(list(_lists(examples, random)))
-    peak_rate, step = _FINE_TUNING_RATE if start else _LEARNING_RATE, 0
+    peak_rate, step = recipe.fine_tuning_rate if start else _LEARNING_RATE, 0
     for _ in range(recipe.epochs):
         for rows in map(torch.from_numpy, _lists(examples, random)):
             step += 1

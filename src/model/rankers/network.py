@@ -39,6 +39,10 @@ class Network:
             arrays |= {f"weight{index}": weight, f"bias{index}": bias}
         return Network({name: np.ascontiguousarray(values, np.float32) for name, values in arrays.items()})
 
+    def blind_to(self, inputs: Array) -> "Network":
+        """The same without the masked inputs. Where they are at their mean, it predicts the same."""
+        return Network(self.arrays | {"weight0": self.arrays["weight0"] * ~inputs})
+
     def predict(self, features: Array, members: slice = ALL_MEMBERS) -> Array:
         outputs = []
         for (weight, bias), *rest in self._members[members]:

@@ -15,6 +15,7 @@ class Entry(NamedTuple):
     place: str
     reading: Problem | str  # or why there is none
     calls: int = 1
+    passed_over: tuple[str, ...] = ()  # the names of fields that mean nothing here
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,12 @@ class Given:
 
 
 def entry(place: str, read: Callable[[], Fields], given: Given) -> Entry:
-    """`read` gives a problem's fields and perhaps its `count`, or raises InputError."""
+    """`read` gives a problem's fields and perhaps `count` and `passed_over`, or raises InputError."""
     try:
         fields = read()
         calls = integer("count", fields.pop("count", 1), high=2**63)
-        return Entry(place, parse_problem({**given.defaults, **fields}), calls)
+        passed_over = fields.pop("passed_over", ())
+        return Entry(place, parse_problem({**given.defaults, **fields}), calls, passed_over)
     except InputError as error:
         return Entry(place, str(error))
 

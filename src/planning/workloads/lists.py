@@ -21,7 +21,9 @@ def read_table(path: Path, given: Given) -> Iterator[Entry]:
 
 
 def _row_fields(header: list[str], cells: list[str]) -> Fields:
-    return _object_fields(read_cells(header, cells, _COLUMNS))
+    filled = (name for name, cell in zip(header, cells, strict=False) if name and cell)
+    others = tuple(name for name in filled if name not in _COLUMNS)
+    return _object_fields(read_cells(header, cells, _COLUMNS)) | {"passed_over": others}
 
 
 def read_objects(objects: Iterable[object], given: Given) -> Iterator[Entry]:
@@ -55,7 +57,7 @@ def _object_fields(given: object) -> Fields:
     if "a_t" in fields or "b_t" in fields:
         flags = (_flag(name, fields.get(name)) for name in ("a_t", "b_t"))
         known |= from_column_major(fields.get("m"), fields.get("n"), fields.get("k"), *flags)
-    return known
+    return known | {"passed_over": tuple(name for name in fields if name not in _COLUMNS)}
 
 
 def _flag(name: str, value: object) -> bool:

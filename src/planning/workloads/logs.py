@@ -17,6 +17,7 @@ _TRACE = re.compile(r"\[cublasLt\]\[\d+\]\[Trace\]\[cublasLt[A-Z]*Matmul\]")
 _DESCRIPTOR = re.compile(r"\b([ABD]desc|computeDesc)=\[([^\]]*)\]")
 _ADDRESS, _BETA = re.compile(r"0[xX][0-9a-fA-F]+"), re.compile(r"\bbeta=(\S+)")
 _CUBLAS_TYPES = {"R_16BF": "bf16", "R_16F": "fp16", "R_32F": "fp32", "R_8F_E4M3": "fp8_e4m3"}
+_CUBLAS_SCALINGS = {"SCALAR_32F": "tensor", "OUTER_VEC_32F": "row"}
 _CUBLAS_EPILOGUES = {"DEFAULT": "none", "BIAS": "bias", "RELU_BIAS": "bias_relu", "GELU_BIAS": "bias_gelu"}
 
 
@@ -81,4 +82,8 @@ def _cublas_fields(call: str) -> Fields:
     epilogue = _CUBLAS_EPILOGUES.get(epilogue, epilogue)
     if (beta := _BETA.search(call)) and beta[1].strip("0.-"):
         epilogue = "residual" if epilogue == "none" else f"{epilogue} with a residual"
+    if types[0] == "fp8_e4m3":
+        modes = {compute.get(name, "SCALAR_32F") for name in ("aScaleMode", "bScaleMode")}
+        scaling = " and ".join(sorted(_CUBLAS_SCALINGS.get(mode, mode) for mode in modes))
+        fields |= {"scaling": scaling, "fast_accum": compute.get("fastAccumulationFlag", "0") != "0"}
     return fields | {"dtype": types[0], "out_dtype": types[2], "epilogue": epilogue}

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from ...gemm.errors import GemmpickError
 from ...gemm.problem import Problem
-from ...gemm.request import require_measurable
+from ...gemm.request import require_supported
 from ..shape_files import MAX_BYTES, table_rows
 from . import lists, logs
 from .entries import Entry, Given
@@ -18,6 +18,7 @@ from .graphs import read_onnx
 from .transformer import read_transformer
 
 MAX_DISTINCT = 100_000
+_MAX_NAMES = 20
 TABLE = "a table of shapes"
 
 
@@ -28,6 +29,12 @@ class Workload:
     format: str
     calls: Counter[Problem | str] = field(default_factory=Counter)
     places: dict[Problem | str, str] = field(default_factory=dict)
+    passed_over: list[str] = field(default_factory=list)  # the first few fields that were not read
+
+    def __str__(self) -> str:
+        return self.format + f", passing over {', '.join(map(repr, self.passed_over))}" * bool(
+            self.passed_over
+        )
 
 
 def read_workload(path: Path, given: Given) -> Workload:
@@ -35,7 +42,9 @@ def read_workload(path: Path, given: Given) -> Workload:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         name, entries = _recognise(path, file, given)
         workload = Workload(name)
-        for place, reading, calls in entries:
+        for place, reading, calls, passed_over in entries:
+            if passed_over:
+                workload.passed_over = list(dict.fromkeys((*workload.passed_over, *passed_over)))[:_MAX_NAMES]
             workload.calls[reading] += calls
             workload.places.setdefault(reading, place)
             if len(workload.calls) > MAX_DISTINCT:
@@ -52,7 +61,7 @@ def problems_to_time(path: Path, given: Given) -> tuple[list[Problem], list[str]
         try:
             if isinstance(reading, str):
                 raise GemmpickError(reading)
-            require_measurable(reading)
+            require_supported(reading)
             problems.append(reading)
         except GemmpickError as error:
             notes.append(f"{path}, {place}: {error}")
@@ -73,11 +82,12 @@ def _recognise(path: Path, file: TextIO, given: Given) -> tuple[str, Iterator[En
         return "a cuBLASLt log (column-major; only its Trace lines count)", logs.read_cublas(file, given)
     if logs.TUNABLE_LINE.match(first):
         return "a TunableOp file (column-major)", logs.read_tunable(file, given)
+    is_one_object = first[:1] + first[-1:] == "{}" and "model_type" not in first and '"problems"' not in first
+    if path.suffix.lower() in (".jsonl", ".ndjson") or is_one_object:
+        return "JSON Lines", lists.read_json_lines(file, given)
     if path.suffix.lower() in (".csv", ".tsv") or not first.startswith(("[", "{")):
         is_deepbench = any("a_t" in header for _, header, _ in islice(table_rows(path), 1))
         return "DeepBench's table (column-major)" if is_deepbench else TABLE, lists.read_table(path, given)
-    if first[0] + first[-1] == "{}" and "model_type" not in first and '"problems"' not in first:
-        return "JSON Lines", lists.read_json_lines(file, given)
     if path.stat().st_size > MAX_BYTES:
         raise GemmpickError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB")
     try:

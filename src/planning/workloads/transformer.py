@@ -28,13 +28,26 @@ _OTHER_KEYS = {
     "num_attention_heads": ("n_head",),
     "num_hidden_layers": ("n_layer",),
 }
+# A `text_config` may hold only what differs from these defaults of `transformers`.
+_DEFAULT_KEYS = (*_OTHER_KEYS, "num_key_value_heads", "vocab_size")
+_DEFAULTS = {
+    "llama": (4096, 11008, 32, 32, None, 32000),
+    "mistral": (4096, 14336, 32, 32, 8, 32000),
+    "gemma": (3072, 24576, 16, 28, 16, 256000),
+    "gemma2": (2304, 9216, 8, 26, 4, 256000),
+    "gemma3_text": (2304, 9216, 8, 26, 4, 262208),
+}
+_GEMMA_HEAD = 256
 
 
 def read_transformer(document: Mapping[str, Any], given: Given) -> Iterator[Entry]:
     config = {**document, **nested} if isinstance(nested := document.get("text_config"), dict) else document
     kind = choice("model_type", config.get("model_type"), (*_GATED, *_UNGATED, *_WITH_EXPERTS))
-    if config is not document:
+    if isinstance(nested, dict):
+        config = {**document, **dict(zip(_DEFAULT_KEYS, _DEFAULTS.get(kind, ()), strict=False)), **nested}
         yield Entry("outside text_config", "only the text model is read")
+    if config.get("quantization_config") and not given.defaults.get("dtype"):
+        yield Entry("quantization_config", "the layers are read as 16-bit: --dtype gives another type")
     if kind in _WITH_EXPERTS:
         yield Entry(
             "expert layers", "they are grouped GEMMs, and were left out with their router and any dense MLP"
@@ -71,7 +84,8 @@ def _layers(config: Mapping[str, Any], kind: str, tp: int) -> dict[str, tuple[in
         return whole // tp
 
     hidden, heads, depth = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
-    kv_heads, head = size("num_key_value_heads", heads), size("head_dim", hidden // heads)
+    kv_heads = size("num_key_value_heads", heads)
+    head = size("head_dim", _GEMMA_HEAD if kind.startswith("gemma") else hidden // heads)
     q, kv = (
         shard("the attention heads", heads),
         1 if tp >= kv_heads else shard("the key-value heads", kv_heads),
@@ -83,6 +97,8 @@ def _layers(config: Mapping[str, Any], kind: str, tp: int) -> dict[str, tuple[in
             {"gate and up": (2 * inner, hidden, depth)} if kind in _GATED else {"up": (inner, hidden, depth)}
         )
         layers["down"] = hidden, inner, depth
+    if (embedding := size("word_embed_proj_dim", hidden)) != hidden:  # OPT's; these are not sharded
+        layers |= {"project in": (hidden, embedding, 1), "project out": (embedding, hidden, 1)}
     return layers | {
-        "lm_head": (shard("the padded vocabulary", -(-size("vocab_size") // 64) * 64), hidden, 1)
+        "lm_head": (shard("the padded vocabulary", -(-size("vocab_size") // 64) * 64), embedding, 1)
     }

@@ -27,7 +27,7 @@ function requestOf(query) {
   for (const { name } of fields) {
     const text = query.get(name)?.trim();
     if (!text) continue;
-    const isSize = /^[MNK]$/.test(name) && /^(\d+|\d{1,3}([, ]\d{3})+)$/.test(text);
+    const isSize = /^([MNK]|batch)$/.test(name) && /^(\d+|\d{1,3}([, ]\d{3})+)$/.test(text);
     if (isSize) request[name] = Number(text.replace(/\D/g, ""));
     else if (name === "backends") request[name] = text.split(",");
     else request[name] = { true: true, false: false }[text] ?? text;
@@ -127,7 +127,7 @@ function curlCommand() {
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  const isDefault = (name, value) => form.elements[name].options?.[0].value === value;
+  const isDefault = (name, value) => !value || form.elements[name].options?.[0].value === value;
   const query = new URLSearchParams([...new FormData(form)].filter(([name, value]) => !isDefault(name, value)));
   if (`?${query}` !== location.search) history.pushState(null, "", `?${query}`);
   ask(query);
