@@ -1,0 +1,49 @@
+"""build."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..api import load_selector
+from ..autotuner import scheduler
+from ..autotuner.console import progress_bars, split_commas
+from ..gemm.errors import GemmpickError
+from .request import MeasuredOption, ModelOption
+from .workload import DEFAULT_TOKENS, Dims, Tokens, Tp, read_file, read_given
+
+
+def build(
+    file: Path,
+    tokens: Tokens = DEFAULT_TOKENS,
+    tp: Tp = 1,
+    training: Annotated[
+        bool, typer.Option("--training", help="A model's configuration: add the gradients.")
+    ] = False,
+    dims: Dims = None,
+    dtype: Annotated[str | None, typer.Option(help="For models, and for rows that name none.")] = None,
+    constant_b: Annotated[bool, typer.Option("--constant-b", help="Every B is weights.")] = False,
+    gpu: str = "h100-sxm",
+    backends: Annotated[list[str] | None, typer.Option(show_default="all that are installed")] = None,
+    model: ModelOption = None,
+    db: MeasuredOption = None,
+    compile_jobs: scheduler.CompileJobs = scheduler.DEFAULT_JOBS,
+) -> None:
+    """Build the pick for each GEMM of a workload into the cache, for the PyTorch operators. Needs no GPU."""
+    from ..backends.cache import BuildCache
+    from ..workflows.prebuild import prebuild
+
+    read = read_file(file, read_given(tokens, tp, dims), training, dtype, constant_b)
+    options, cache = {"gpu": gpu, "backends": split_commas(backends) or None}, BuildCache()
+    with progress_bars() as advance:
+        done = prebuild(load_selector(model, db), read, options, cache, compile_jobs, advance)
+    print(f"{file} was read as {read}")
+    for entry in done.skipped:
+        print(f"skipped {entry.place}: {entry.reason}")
+    for name in done.passed_over:
+        print(f"warning: the compiler for {name} is not installed, so its picks were passed over")
+    print(f"built {done.built} kernels, and {done.cached} were already in {cache.root}")
+    if done.errors:
+        raise GemmpickError("\n".join(f"{name} does not compile: {why}" for name, why in done.errors.items()))
+    if not done.built + done.cached:
+        raise GemmpickError("the workload has no problem that can be built here")

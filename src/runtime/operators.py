@@ -1,0 +1,113 @@
+"""The operators in torch.ops.gemmpick, with their fake kernels and autocast rules.
+
+They are defined on a Library, because `custom_op` adds several layers of Python to every call.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .dispatch import try_launch
+from .gradients import linear_backward, matmul_backward, save_operands
+from .products import read_linear, read_matmul, read_scaled_mm
+
+_LIBRARY = torch.library.Library("gemmpick", "DEF")
+_AUTOCAST_KEYS = {"cuda": torch.DispatchKey.AutocastCUDA, "cpu": torch.DispatchKey.AutocastCPU}
+
+
+def _as_output(result: Tensor) -> Tensor:
+    """torch's result as the fake kernels describe it: packed, and no view, which autograd would guard."""
+    return result.contiguous().detach()
+
+
+def run_matmul(a: Tensor, b: Tensor, constant_b: bool = False) -> Tensor:
+    output = try_launch(read_matmul, (a, b), constant_b)
+    return _as_output(torch.matmul(a, b)) if output is None else output
+
+
+def run_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, constant_b: bool = False) -> Tensor:
+    output = try_launch(read_linear, (x, weight) if bias is None else (x, weight, bias), constant_b)
+    return _as_output(functional.linear(x, weight, bias)) if output is None else output
+
+
+def run_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    use_fast_accum: bool = False,
+    constant_b: bool = False,
+) -> Tensor:
+    operands = (a, b, scale_a, scale_b) if bias is None else (a, b, scale_a, scale_b, bias)
+    output = try_launch(read_scaled_mm, operands, out_dtype, use_fast_accum, constant_b)
+    if output is None:
+        return _as_output(torch._scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, use_fast_accum))
+    return output
+
+
+def _fake_matmul(a: Tensor, b: Tensor, constant_b: bool = False) -> Tensor:
+    return a.new_empty(torch.matmul(a, b).shape)
+
+
+def _fake_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, constant_b: bool = False) -> Tensor:
+    return x.new_empty(functional.linear(x, weight, bias).shape)
+
+
+def _fake_scaled_mm(
+    a: Tensor, b: Tensor, _a: Tensor, _b: Tensor, _bias: Tensor | None, out_dtype: torch.dtype, *_: bool
+) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
+
+
+def _no_backward(_ctx: Any, _grad: Tensor) -> None:
+    raise RuntimeError("gemmpick's scaled_mm has no gradient")
+
+
+def _autocast(operator: Callable[..., Tensor], device_type: str, *arguments: Any) -> Tensor:
+    dtype = torch.get_autocast_dtype(device_type)
+
+    def cast(each: Any) -> Any:
+        eligible = isinstance(each, Tensor) and each.is_floating_point() and each.dtype != torch.float64
+        return each.to(dtype) if eligible else each
+
+    with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_AUTOCAST_KEYS[device_type])):
+        lowered = [cast(each) for each in arguments]
+        if lowered[1] is not arguments[1] and lowered[-1] is True:
+            lowered[-1] = False  # constant_b does not hold for a copy that is being written
+        return operator(*lowered)
+
+
+def _define(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemmpick::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.gemmpick, name).default
+
+
+def _make_trainable(operator: Any, backward: Callable[..., Any]) -> None:
+    torch.library.register_autograd(operator, backward, setup_context=save_operands, lib=_LIBRARY)
+    for device_type, key in _AUTOCAST_KEYS.items():
+        _LIBRARY.impl(operator, partial(_autocast, operator, device_type), key.name)
+
+
+MATMUL = _define("matmul(Tensor a, Tensor b, bool constant_b=False) -> Tensor", run_matmul, _fake_matmul)
+LINEAR = _define(
+    "linear(Tensor x, Tensor weight, Tensor? bias=None, bool constant_b=False) -> Tensor",
+    run_linear,
+    _fake_linear,
+)
+SCALED_MM = _define(
+    "scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType out_dtype,"
+    " bool use_fast_accum=False, bool constant_b=False) -> Tensor",
+    run_scaled_mm,
+    _fake_scaled_mm,
+)
+_make_trainable(MATMUL, matmul_backward)
+_make_trainable(LINEAR, linear_backward)
+torch.library.register_autograd(SCALED_MM, _no_backward, lib=_LIBRARY)

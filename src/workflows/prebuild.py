@@ -1,0 +1,62 @@
+"""Fills the build cache with the kernels that the PyTorch operators will pick for a workload."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from threading import Event
+
+from ..autotuner.compiling import Unit, compile_units, look_up
+from ..autotuner.sweep import Advance
+from ..backends import BACKENDS
+from ..backends.build import TIMEOUT_S
+from ..backends.cache import BuildCache
+from ..gemm.request import parse_request
+from ..model.selector import Selector
+from ..planning.workloads.reading import Workload
+from .usable import is_installed, select_usable
+from .workload import Skipped, pick_all
+
+
+@dataclass(frozen=True)
+class Prebuilt:
+    built: int
+    cached: int
+    errors: dict[str, str]  # by kernel and family
+    skipped: list[Skipped]
+    passed_over: list[str]  # back ends that had the best pick for some problem, and are not installed
+
+
+def prebuild(
+    selector: Selector,
+    workload: Workload,
+    options: Mapping[str, object],
+    cache: BuildCache,
+    jobs: int,
+    advance: Advance,
+) -> Prebuilt:
+    """Builds each problem's best pick among the installed back ends. `options` are as for `pick_all`."""
+    picked, skipped = pick_all(selector, workload, options)
+    installed = {name for name, backend in BACKENDS.items() if is_installed(backend)}
+    units: dict[Unit, None] = {}
+    for each in picked:
+        problem = each.selection.problem
+        request = parse_request(asdict(problem) | dict(options))
+        if selection := select_usable(selector, request, lambda config: config.backend in installed):
+            units[selection.best.config.kernel, problem.family] = None
+        else:
+            skipped.append(Skipped(each.place, each.count, f"{problem}: no compiler for it is installed"))
+    cached = look_up(units, cache)
+    missing, fresh = [unit for unit in units if unit not in cached], {}
+    for batch in compile_units([missing], cache, jobs, TIMEOUT_S, Event()):
+        fresh.update(batch)
+        advance("compile", len(batch), len(missing))
+    return Prebuilt(
+        built=sum(not entry.build.error for entry in fresh.values()),
+        cached=sum(not entry.build.error for entry in cached.values()),
+        errors={
+            f"{kernel.name} for {family.name}": entry.build.error
+            for (kernel, family), entry in (cached | fresh).items()
+            if entry.build.error
+        },
+        skipped=skipped,
+        passed_over=sorted({each.selection.best.config.backend for each in picked} - installed),
+    )

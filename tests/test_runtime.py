@@ -1,0 +1,348 @@
+"""The PyTorch operators on CPU tensors, with a stand-in for the GPU behind the launch contract."""
+
+import copy
+import ctypes
+import pickle
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from runtime_cases import (  # noqa: E402
+    PRODUCTS,
+    TORCHS,
+    assert_near,
+    check_operators,
+    check_product,
+    check_scaled,
+    normal,
+    small_model,
+    tf32,
+)
+
+import gemmpick  # noqa: E402
+from gemmpick import runtime  # noqa: E402
+from gemmpick.backends import BACKENDS  # noqa: E402
+from gemmpick.backends.cache import Build, BuildCache  # noqa: E402
+from gemmpick.backends.launch import WORKSPACE_TOO_SMALL, Call, Kernel  # noqa: E402
+from gemmpick.planning.workloads.entries import Given  # noqa: E402
+from gemmpick.planning.workloads.reading import read_workload  # noqa: E402
+from gemmpick.runtime import devices, dispatch, kernels  # noqa: E402
+
+TYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp8_e4m3": torch.float8_e4m3fn,
+}
+WORKSPACE_BYTES = 64
+
+
+def at(address, dtype, batch, rows, columns, order="T", pitch=None):
+    """A stack of matrices from a raw pointer, as a kernel sees it."""
+    (lines, length), dtype = (rows, columns) if order == "T" else (columns, rows), TYPES[dtype]
+    pitch = pitch or length
+    memory = (ctypes.c_char * (((batch * lines - 1) * pitch + length) * dtype.itemsize)).from_address(address)
+    stack = torch.frombuffer(memory, dtype=dtype).as_strided(
+        (batch, lines, length), (lines * pitch, pitch, 1)
+    )
+    return stack if order == "T" else stack.mT
+
+
+def host_kernel(family, gpu):
+    def bind(call, binding):
+        gpu.binds += 1
+        ctypes.memmove(binding, call, ctypes.sizeof(Call))
+        return 0 if call[0].workspace and call[0].workspace_bytes >= WORKSPACE_BYTES else WORKSPACE_TOO_SMALL
+
+    def launch(binding, stream):
+        c = Call.from_address(binding)
+        a = at(c.a, family.dtype, c.batch, c.m, c.k, family.layout[0], c.lda).float()
+        sums = a @ at(c.b, family.dtype, c.batch, c.k, c.n, family.layout[1], c.ldb).float()
+        if family.scaling:
+            m, n = (c.m, c.n) if family.scaling == "row" else (1, 1)
+            sums *= at(c.scale_a, "fp32", 1, m, 1) * at(c.scale_b, "fp32", 1, 1, n)
+        if family.epilogue == "bias":
+            sums += at(c.bias, family.out_dtype, 1, 1, c.n)
+        at(c.d, family.out_dtype, c.batch, c.m, c.n, "T", c.ldd).copy_(sums)
+        gpu.streams.append(stream)
+        return gpu.status
+
+    callbacks = (lambda _: WORKSPACE_BYTES, bind, launch)
+    return Kernel(*(field[1](each) for field, each in zip(Kernel._fields_, callbacks, strict=False)), 0)
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMMPICK_CACHE", str(tmp_path / "cache"))
+    torch.manual_seed(0)
+    runtime.configure(min_gain=0)
+    runtime.reset_counts()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The selector is real. Every compiler seems installed, and every build gives a kernel on the host."""
+    gpu = SimpleNamespace(stream=7, capturing=False, status=0, binds=0, streams=[], loaded=[], problems=[])
+
+    def load(_backend, config, family, _cache):
+        gpu.loaded.append(config)
+        return host_kernel(family, gpu)
+
+    monkeypatch.setattr(devices, "gpu_name", lambda _: "h100-sxm")
+    monkeypatch.setattr(devices, "current_index", lambda: None)
+    monkeypatch.setattr(devices, "current_stream", lambda _: gpu.stream)
+    monkeypatch.setattr(devices, "is_capturing", lambda _: gpu.capturing)
+    monkeypatch.setattr(devices, "ensure_context", lambda _: None)
+    monkeypatch.setattr(kernels, "is_installed", lambda _: True)
+    monkeypatch.setattr(kernels, "kernel_key", lambda _backend, kernel, _family: kernel.name)
+    monkeypatch.setattr(kernels, "build_and_load", load)
+    return gpu
+
+
+@pytest.fixture
+def willing_gpu(gpu, monkeypatch):
+    """It has a kernel for every request."""
+
+    def load_pick(request, _settings):
+        gpu.problems.append(request.problem)
+        return SimpleNamespace(name="host", launch_arguments=()), host_kernel(request.problem.family, gpu)
+
+    monkeypatch.setattr(dispatch, "load_pick", load_pick)
+    with tf32(True):
+        yield gpu
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_operands_are_read_where_they_lie(willing_gpu, name):
+    check_product(name, "cpu")
+    assert runtime.counts() == (1, {})
+    assert PRODUCTS[name][2].items() <= asdict(willing_gpu.problems[0]).items()
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "row"])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_scaled_products(willing_gpu, scaling, with_bias):
+    check_scaled(scaling, with_bias, "cpu", use_fast_accum=True)
+    assert runtime.counts() == (1, {})
+    assert (willing_gpu.problems[0].scaling, willing_gpu.problems[0].fast_accum) == (scaling, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "make", "reason"),
+    [
+        ("matmul", lambda t: (t(0, 30), t(30, 40)), "an empty operand"),
+        ("linear", lambda t: (t(8, 0), t(40, 0), t(40)), "an empty operand"),
+        ("linear", lambda t: (t(8, 72)[:, 1:65], t(40, 64)), "a misaligned view"),
+        ("linear", lambda t: (t(8, 64), t(40, 64), t(41)[1:]), "a misaligned view"),
+        ("linear", lambda t: (t(8, 64).float(), t(40, 64).float()), "fp32 with TF32 off"),
+        ("linear", lambda t: (t(8, 64).double(), t(40, 64).double()), "unsupported dtypes"),
+        ("linear", lambda t: (t(8, 64), t(40, 64), t(8, 40)), "unsupported bias"),
+        ("linear", lambda t: (t(8, 64), t(40, 128)[:, ::2]), "unsupported strides"),
+        ("matmul", lambda t: (t(2, 16, 64)[:, :8], t(2, 64, 8)), "unsupported strides"),
+        ("matmul", lambda t: (t(8, 64), t(3, 64, 8)), "unsupported shapes"),
+        ("matmul", lambda t: (t(8, 64), t(64)), "unsupported shapes"),
+        ("matmul", lambda t: (t(8, 64).float().to_sparse(), t(64, 8).float()), "not a plain dense tensor"),
+    ],
+)
+def test_what_we_lack_goes_to_torch(gpu, function, make, reason):
+    operands = make(normal)
+    assert torch.equal(getattr(runtime, function)(*operands), TORCHS[function](*operands))
+    assert runtime.counts() == (0, {reason: 1})
+
+
+def test_cpu_tensors_go_to_torch():
+    check_product("bias", "cpu")
+    check_scaled("tensor", True, "cpu")
+    assert runtime.counts() == (0, {"not a CUDA tensor": 2})
+
+
+@pytest.mark.parametrize(("name", "major", "sms"), [("NVIDIA A100", 8, 108), ("NVIDIA H100 MIG", 9, 16)])
+def test_other_gpus_are_declined(monkeypatch, name, major, sms):
+    properties = SimpleNamespace(name=name, major=major, multi_processor_count=sms)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    with pytest.raises(dispatch.Declined, match="another GPU"):
+        devices.gpu_name(torch.device("cuda:0"))
+
+
+def test_torch_refuses_bad_operands(gpu):
+    for operands in (normal(8, 64), normal(8, 32)), (normal(8, 64), normal(8, 64).half()):
+        with pytest.raises(RuntimeError):
+            runtime.linear(*operands)
+    assert not gpu.streams
+
+
+def test_the_tf32_switch_is_read_at_every_call(willing_gpu):
+    check_product("tf32", "cpu")
+    with tf32(False):
+        check_product("tf32", "cpu")
+    assert runtime.counts() == (1, {"fp32 with TF32 off": 1})
+
+
+def test_a_warm_call_neither_picks_nor_binds_and_follows_the_stream(gpu, monkeypatch):
+    x, weight, new_empty, buffers = normal(16, 256), normal(64, 256), torch.Tensor.new_empty, {}
+    # As CUDA's caching allocator does, hand the same memory out again.
+    monkeypatch.setattr(
+        torch.Tensor,
+        "new_empty",
+        lambda t, shape, **how: buffers.setdefault(shape, new_empty(t, shape, **how)),
+    )
+    runtime.linear(x, weight)
+    gpu.stream = 9
+    runtime.linear(x, weight)
+    assert (len(gpu.loaded), gpu.binds, gpu.streams) == (1, 1, [7, 9])
+    assert_near(runtime.linear(-x, weight), -x.float() @ weight.float().T)
+    assert (len(gpu.loaded), gpu.binds) == (1, 2)
+
+
+def test_a_failed_launch_is_raised(gpu):
+    gpu.status = 719
+    with pytest.raises(RuntimeError, match="24x136x256 bf16 TN: CUDA error 719"):
+        check_product("linear", "cpu")
+
+
+def test_nothing_is_built_during_capture(gpu):
+    for gpu.capturing, launched in (True, 0), (False, 1), (True, 2):
+        check_product("linear", "cpu")
+        assert runtime.counts() == (launched, {"first met during capture": 1})
+        assert len(gpu.loaded) == min(launched, 1)
+
+
+def test_a_slow_build_is_used_only_from_the_cache(gpu, monkeypatch):
+    slow = [name for name, backend in BACKENDS.items() if not backend.quick_build]
+    for backends in slow, [*slow, "cuda"]:
+        runtime.configure(backends=backends, min_gain=0)
+        check_product("linear", "cpu")
+    assert runtime.counts() == (1, {"no kernel is built": 1})
+    assert [config.backend for config in gpu.loaded] == ["cuda"]
+    pick = gemmpick.select(24, 136, 256, backends=slow).best.config
+    monkeypatch.setattr(BuildCache, "get", lambda _, key: Build("built") if key == pick.kernel.name else None)
+    runtime.configure(backends=slow, min_gain=0)
+    check_product("linear", "cpu")
+    assert gpu.loaded[-1] == pick
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"min_gain": 100}, "cuBLAS is predicted to be faster"),
+        ({"build": False}, "no kernel is built"),
+        ({"backends": ["tile"]}, "no kernel for this "),
+    ],
+)
+def test_settings_leave_calls_to_torch(gpu, settings, reason):
+    runtime.configure(**settings)
+    check_product("odd", "cpu")
+    assert [given.startswith(reason) for given in runtime.counts().fallbacks] == [True]
+    assert not gpu.loaded
+
+
+@pytest.mark.parametrize("settings", [{"min_gain": -1}, {"backends": ["blas"]}, {"build": "no"}])
+def test_bad_settings_are_refused(settings):
+    with pytest.raises(gemmpick.InputError, match=next(iter(settings))):
+        runtime.configure(**settings)
+
+
+def test_a_failed_build_warns_once_and_calls_torch(gpu, monkeypatch):
+    def fail(*_):
+        raise gemmpick.GemmpickError("it does not compile")
+
+    monkeypatch.setattr(kernels, "build_and_load", fail)
+    with pytest.warns(UserWarning, match="does not compile") as warned:
+        check_product("linear", "cpu")
+        check_product("linear", "cpu")
+    assert (len(warned), runtime.counts()) == (1, (0, {"the build failed": 2}))
+
+
+def test_the_saved_workload_reads_back(willing_gpu, tmp_path):
+    for name in "linear", "sliced", "bias", "batch":
+        check_product(name, "cpu")
+    runtime.save_workload(tmp_path / "met.jsonl")
+    assert list(read_workload(tmp_path / "met.jsonl", Given()).calls) == willing_gpu.problems
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        ("linear", [(2, 3, 4), (5, 4), (5,)]),
+        ("linear", [(4,), (5, 4), ()]),
+        ("linear", [(3, 4), (4,)]),
+        ("linear", [(0, 4), (5, 4), (5,)]),
+        ("linear", [(2, 3, 0), (5, 0)]),
+        ("matmul", [(2, 3, 4), (4, 5)]),
+        ("matmul", [(2, 1, 3, 4), (3, 4, 5)]),
+        ("matmul", [(4,), (2, 4, 5)]),
+        ("matmul", [(2, 3, 4), (4,)]),
+        ("matmul", [(4,), (4,)]),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_gradients_of_every_form(function, shapes, dtype):
+    operands = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    ours, torchs = getattr(runtime, function)(*operands).mul_(2), 2 * TORCHS[function](*operands)
+    grad = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(each, operands, grad) for each in (ours, torchs)))
+
+
+def test_second_gradients_and_function_transforms():
+    x, weight = (torch.randn(3, 4, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    assert torch.autograd.gradgradcheck(runtime.linear, (x, weight))
+    assert torch.autograd.gradcheck(runtime.linear, (x, weight), check_forward_ad=True)
+    ours, torchs = (torch.func.jacrev(each)(x, weight) for each in (runtime.linear, TORCHS["linear"]))
+    torch.testing.assert_close(ours, torchs)
+
+
+def test_training_runs_our_kernels_and_withdraws_the_promise(willing_gpu):
+    stock, x = small_model().float(), normal(2, 12, 256)
+    model = runtime.accelerate(copy.deepcopy(stock).bfloat16(), constant_b=True)
+    model(x).sum().backward()
+    stock(x.float()).sum().backward()
+    for ours, torchs in zip(model.parameters(), stock.parameters(), strict=True):
+        assert_near(ours.grad, torchs.grad)
+    assert runtime.counts() == (5, {})
+    assert not any(problem.constant_b for problem in willing_gpu.problems)
+    with torch.no_grad():
+        model(x)
+    assert willing_gpu.problems[-1].constant_b
+
+
+def test_autocast_lowers_the_operands_and_withdraws_the_promise(willing_gpu):
+    x, weight = torch.randn(24, 256), torch.randn(136, 256)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = runtime.linear(x, weight, constant_b=True)
+        runtime.linear(x, weight.bfloat16(), constant_b=True)
+    assert_near(got, x @ weight.T)
+    assert [(p.dtype, p.constant_b) for p in willing_gpu.problems] == [("bf16", False), ("bf16", True)]
+
+
+def test_opcheck(willing_gpu):
+    check_operators("cpu")
+    assert runtime.counts().launched and not runtime.counts().fallbacks
+
+
+def test_one_compiled_graph_serves_every_m(willing_gpu):
+    model = runtime.accelerate(small_model())
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(normal(5, 256)).sum().backward()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(x := normal(24, 256)), model(x))
+    assert runtime.counts() == (9, {})
+
+
+def test_accelerate_is_undone_and_leaves_the_rest_alone():
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model, x = small_model().append(Doubling(256, 8, dtype=torch.bfloat16)), normal(3, 256)
+    expected, before = model(x), [(type(layer), set(vars(layer))) for layer in model]
+    parameters = dict(model.named_parameters())
+    assert runtime.accelerate(model) is model
+    assert all(parameter is parameters[name] for name, parameter in model.named_parameters())
+    assert torch.equal(model(x), expected)
+    assert torch.equal(pickle.loads(pickle.dumps(model[:3]))(x), model[:3](x))
+    runtime.restore(model)(x)
+    assert runtime.counts() == (0, {"not a CUDA tensor": 6})
+    assert [(type(layer), set(vars(layer))) for layer in model] == before
