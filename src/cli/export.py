@@ -1,0 +1,97 @@
+"""export."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..api import load_selector
+from ..autotuner.console import split_commas
+from ..gemm.errors import InputError
+from ..gemm.values import choice
+from .request import MeasuredOption, ModelOption
+from .workload import Dims, Tokens, Tp, read_file, read_given
+
+if TYPE_CHECKING:
+    from ..workflows.export.table import Table
+
+FORMATS = ("cpp", "cutlass-profiler")
+DEFAULT_TOKENS = ",".join(str(2**power) for power in range(13))
+
+
+def export(
+    file: Path,
+    out: Annotated[Path, typer.Option(help="The folder to write into.")],
+    max_kernels: Annotated[int, typer.Option(min=1, help="The most kernels to compile.")] = 8,
+    output_format: Annotated[str, typer.Option("--format", help=" or ".join(FORMATS) + ".")] = "cpp",
+    between: Annotated[
+        float, typer.Option(help="The share of the calls whose M falls between the workload's values.")
+    ] = 0,
+    name: Annotated[str, typer.Option(help="What the C++ names start with.")] = "gemmpick",
+    tokens: Tokens = DEFAULT_TOKENS,
+    tp: Tp = 1,
+    training: Annotated[
+        bool, typer.Option("--training", help="A model's configuration: add the gradients.")
+    ] = False,
+    dims: Dims = None,
+    dtype: Annotated[str | None, typer.Option(help="For models, and for rows that name none.")] = None,
+    constant_b: Annotated[bool, typer.Option("--constant-b", help="Every B is weights.")] = False,
+    gpu: str = "h100-sxm",
+    sm_count: Annotated[int | None, typer.Option(help="The SMs that a kernel may use.")] = None,
+    backends: Annotated[list[str] | None, typer.Option(show_default="all that emit C++")] = None,
+    model: ModelOption = None,
+    db: MeasuredOption = None,
+) -> None:
+    """Choose a few kernels for a workload, and write them with a C++ dispatcher that goes by M."""
+    from ..workflows.export.choosing import make_table
+    from ..workflows.export.folder import write_files
+    from ..workflows.export.library import check_prefix, library_files
+    from ..workflows.export.testlist import profiler_files
+
+    output_format = choice("--format", output_format, FORMATS)
+    stock = output_format == "cutlass-profiler"
+    check_prefix(name)
+    if not 0 <= between < 1:
+        raise InputError("--between", f"must be at least 0 and below 1, not {between}")
+    for option, value in {"--between": between, "--sm-count": sm_count, "--db": db}.items():
+        if stock and value:
+            raise InputError(option, "does not apply to a test list for cutlass_profiler")
+    read = read_file(file, read_given(tokens, tp, dims), training, dtype, constant_b)
+    options = {"gpu": gpu, "sm_count": sm_count, "backends": split_commas(backends) or None}
+    table = make_table(load_selector(model, db), read, options, max_kernels, between, stock)
+    files = profiler_files(table) if stock else library_files(table, name)
+    write_files(out, files, f".gemmpick-{output_format}.json")
+
+    print(f"{file} was read as {read}\n")
+    for index, kernel in enumerate(table.kernels):
+        print(f"kernel {index}: {kernel.config.name}")
+    if not stock:
+        _print_buckets(table)
+    print()
+    for entry in table.skipped:
+        print(f"skipped {entry.place} ({entry.count} call{'s' * (entry.count > 1)}): {entry.reason}")
+    for warning in table.warnings:
+        print(f"warning: {warning}")
+    _print_cost(table, max_kernels)
+    print(f"wrote {len(files)} files to {out}")
+
+
+def _print_buckets(table: "Table") -> None:
+    print("\nThe first M of each bucket, and its kernel")
+    for (kind, n, k, batch), buckets in table.buckets.items():
+        row = " ".join(f"{bucket.min_m}:{bucket.kernel}" for bucket in buckets)
+        print(f"N={n} K={k}{f' batch={batch}' * (batch > 1)} {kind.name}\n    {row}")
+
+
+def _print_cost(table: "Table", max_kernels: int) -> None:
+    from ..workflows.export.table import cap_cost, total_us
+
+    capped_us, free_us = total_us(table.problems)
+    print(f"predicted time of the workload: {capped_us:,.1f} µs, and {free_us:,.1f} µs with free picks")
+    for label, problems in {
+        f"the cap of {max_kernels} costs": table.problems,
+        "between the workload's values of M it costs": table.between,
+    }.items():
+        if problems:
+            worst = max(problems, key=lambda each: cap_cost([each]))
+            print(f"{label} {cap_cost(problems):.1%}, and at most {cap_cost([worst]):.1%} ({worst.problem})")

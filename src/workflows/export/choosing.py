@@ -1,0 +1,156 @@
+"""Chooses a workload's kernels, and gives each M of each shape to one of them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ...backends import BACKENDS
+from ...backends.base import Array, Config
+from ...backends.stock import STOCK_BACKEND
+from ...gemm.errors import GemmpickError, InputError
+from ...gemm.gpu import Gpu
+from ...gemm.problem import Problem
+from ...gemm.request import parse_request
+from ...model.candidates import Candidates
+from ...model.selector import Selector
+from ...planning.workloads.reading import Workload
+from ..workload import pick_all
+from .buckets import cell_ends, join_cells
+from .cover import choose_columns
+from .demands import Demand, Demands, fill_gaps, gather
+from .prices import Prices, StockPrices
+from .table import Bucket, Kernel, Kind, Priced, Shape, Table, kernel_for, with_m
+
+_FAR_M = 2**16
+
+
+def make_table(
+    selector: Selector,
+    workload: Workload,
+    options: Mapping[str, object],
+    max_kernels: int,
+    between: float = 0,
+    stock: bool = False,
+) -> Table:
+    """`options` are a request's other fields, and `stock` admits only the kernels of CUTLASS's own library.
+
+    `between` is the share of the calls that are taken to fall between the workload's values of M.
+    """
+    request = parse_request({"m": 8, "n": 8, "k": 8, **options})
+    backends = _backends(request.options.backends, stock)
+    request = replace(request, options=replace(request.options, backends=backends))
+    prices = (StockPrices if stock else Prices)(selector, request)
+    picked, skipped = pick_all(selector, workload, {**options, "backends": backends})
+    shapes, refused = gather(prices, picked)
+    skipped += refused
+    if not shapes:
+        raise GemmpickError(f"no problem can be exported; the first, {skipped[0].place}: {skipped[0].reason}")
+    if not stock:  # a test list has only the workload's own problems
+        fill_gaps(prices, shapes.values(), name_candidates=between > 0)
+
+    chosen = _choose_kernels(prices, shapes, max_kernels, between)
+    numbers: dict[tuple[Kind, Config], int] = {}  # one that gets no bucket is left out
+    kernels: list[Kernel] = []
+    buckets = {}
+    problems: list[Priced] = []
+    gaps: list[Priced] = []
+    warnings = [warning for each in picked for warning in each.selection.warnings]
+    for shape, demands in shapes.items():
+        own = Candidates([config for kind, config in chosen if kind == shape.kind])
+        row = []
+        for bucket in _divide(prices, own, demands):
+            if (key := (shape.kind, own.configs[bucket.kernel])) not in numbers:
+                numbers[key] = len(kernels)
+                kernels.append(Kernel(key[1], demands.example))
+            row.append(bucket._replace(kernel=numbers[key]))
+        buckets[shape] = tuple(row)
+        warnings += () if stock else _refused_sizes(demands.example, row, kernels, request.gpu)
+        given = (each for cell in demands.given.values() for each in cell)
+        problems += (_priced(prices, each, row, kernels) for each in given)
+        gaps += (_priced(prices, each, row, kernels) for each in demands.between)
+    return Table(
+        kernels=tuple(kernels),
+        buckets=buckets,
+        problems=tuple(problems),
+        between=tuple(each for each in gaps if np.isfinite(each.predicted_us)),
+        skipped=tuple(skipped),
+        warnings=tuple(dict.fromkeys(warnings)),
+        model=picked[0].selection.model,
+        gpu=request.gpu,
+    )
+
+
+def _refused_sizes(example: Problem, buckets: list[Bucket], kernels: list[Kernel], gpu: Gpu) -> Iterator[str]:
+    """A bucket's kernel runs the workload's problems, and may still not run every M of the bucket."""
+    for first, last, index in buckets:
+        for m in first, last or _FAR_M:
+            if reason := Candidates([kernels[index].config]).rejections(with_m(example, m), gpu)[0]:
+                yield f"kernel {index} refuses some M that the workload lacks ({reason})"
+
+
+def _backends(asked: tuple[str, ...] | None, stock: bool) -> tuple[str, ...]:
+    in_cpp = tuple(name for name, backend in BACKENDS.items() if backend.source_suffix == ".cu")
+    able = (STOCK_BACKEND,) if stock else in_cpp
+    if others := [name for name in asked or () if name not in able]:
+        raise InputError("--backends", f"this format takes {' and '.join(able)}, not {others[0]}")
+    return asked or able
+
+
+def _choose_kernels(
+    prices: Prices, shapes: dict[Shape, Demands], limit: int, between: float
+) -> list[tuple[Kind, Config]]:
+    kinds: dict[Kind, list[Demand]] = {}
+    for shape, demands in shapes.items():
+        kinds.setdefault(shape.kind, []).extend(demands.weighted(between))
+    if len(kinds) > limit:
+        raise InputError(
+            "--max-kernels",
+            f"must be at least {len(kinds)}, since each of these needs a kernel of its own: "
+            + ", ".join(kind.name for kind in kinds),
+        )
+    pools = {
+        kind: Candidates(list(dict.fromkeys(pick.config for each in alike for pick in each.favourites)))
+        for kind, alike in kinds.items()
+    }
+    columns = [(kind, config) for kind, pool in pools.items() for config in pool.configs]
+    costs = np.full((sum(map(len, kinds.values())), len(columns)), np.inf)
+    rows, start = iter(costs), 0
+    for kind, pool in pools.items():
+        for each in kinds[kind]:
+            next(rows)[start : start + len(pool)] = _total_us(prices, pool, each)
+        start += len(pool)
+    return [columns[column] for column in choose_columns(costs, limit)]
+
+
+def _total_us(prices: Prices, candidates: Candidates, demand: Demand) -> Array:
+    return prices.beside_free_pick(candidates, demand.problem, demand.favourites)[0] * float(demand.calls)
+
+
+def _divide(prices: Prices, own: Candidates, demands: Demands) -> tuple[Bucket, ...]:
+    def times() -> Iterator[tuple[int, Array]]:
+        for end in cell_ends(max(demands.given)):
+            at_end = prices.predicted_us(own, with_m(demands.example, end))
+            if cell := demands.given.get(end):
+                # The workload's own problems get their fastest kernel, however many buckets that takes.
+                us = np.sum([_total_us(prices, own, each) for each in cell], axis=0)
+                if np.isinf(us).all():
+                    raise InputError("--max-kernels", f"is too few: none of them runs {cell[0].problem}")
+                # Under a budget of SMs, a grid that fits those problems may outgrow it later in the cell.
+                if (whole_cell := np.isfinite(us + at_end)).any():
+                    us[~whole_cell] = np.inf
+                yield end, np.where(np.arange(len(own)) == us.argmin(), us, np.inf)
+            # Most kernels cannot take M = 1 of a column-major A. A cell with none joins the next.
+            elif np.isfinite(at_end).any():
+                yield end, at_end
+
+    ends, rows = zip(*times(), strict=True)
+    return join_cells(ends, np.array(rows))
+
+
+def _priced(prices: Prices, demand: Demand, buckets: list[Bucket], kernels: list[Kernel]) -> Priced:
+    index = kernel_for(buckets, demand.problem.m)
+    us, free_us = prices.beside_free_pick(
+        Candidates([kernels[index].config]), demand.problem, demand.favourites
+    )
+    return Priced(demand.problem, demand.calls, index, round(us.item(), 3), round(free_us, 3))
