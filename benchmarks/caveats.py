@@ -1,55 +1,15 @@
 """Figures from the published experiments that the report does not show."""
 
-from collections import Counter
-
 import numpy as np
 import pandas as pd
 
 import gemmpick
-from gemmpick.autotuner.datasets import DATASETS, REFERENCE_SUITE, read_measurements
-from gemmpick.baselines.cublaslt import DEFAULT_CUBLAS
-from gemmpick.eval.experiment import CUBLAS, NVMMH, Experiment
-from gemmpick.eval.scores import score, with_interval
-from gemmpick.eval.stages import STYLES, fastest
-from gemmpick.gemm.bands import BAND_NAMES, band_of
+from gemmpick.autotuner.datasets import DATASETS, REFERENCE_SUITE
+from gemmpick.eval.experiment import CUBLAS, Experiment
+from gemmpick.eval.scores import score
+from gemmpick.eval.stages import STYLES
 
 SHORT_US = 30
-
-
-def mean(ratios):
-    return "{mean:.3f}× ({low:.3f}-{high:.3f})".format(**with_interval(ratios, geometric=True))
-
-
-def default_pick():
-    """The pick across all back ends, which was fixed before the screen, in the screen's one round."""
-    experiment, cutlass = (
-        Experiment(DATASETS / "eval/reference"),
-        score(Experiment(DATASETS / "eval/reference_cutlass")),
-    )
-    screen = read_measurements([experiment.earlier_screen]).dropna(subset="spaced_us")
-    picks = experiment.read_proposals()[0].query("method == 'mlp'").merge(screen, on=["problem", "config"])
-    cublas = picks[["problem"]].merge(screen[screen["config"] == DEFAULT_CUBLAS])
-    assert list(picks["problem"]) == list(cutlass.of(NVMMH)["problem"])
-    print(f"{len(picks)} default picks:", dict(Counter(config.backend for config in picks["config"])))
-    for style in STYLES:
-        ratios = cublas[style] / picks[style]
-        bands = np.exp(np.log(ratios).groupby([band_of(p.m) for p in picks["problem"]]).mean())
-        print(
-            f"  {style} over cuBLASLt: {mean(ratios)};",
-            *(f"{BAND_NAMES[i]}: {x:.2f};" for i, x in bands.items()),
-        )
-        print(f"    {(ratios < 0.95).sum()} below 0.95, and the worst is {ratios.min():.2f}")
-        print(
-            "    over nvMatmulHeuristics, through cuBLASLt:",
-            mean(ratios * cutlass.speedups(NVMMH, style, CUBLAS)),
-        )
-    best = picks[["problem"]].merge(fastest(screen, "us", 1))
-    print(f"  mean regret {(1 - best['us'] / picks['us']).mean():.2%}")
-    for style in STYLES:
-        print(
-            f"  cuBLASLt's {style} in that round over 7 rounds:",
-            mean(cublas[style] / cutlass.of(CUBLAS)[style]),
-        )
 
 
 def timer_offset():
@@ -69,7 +29,17 @@ def cublas_prediction():
     print(f"median error of predicted_cublas_us: {np.abs(predicted / cublas['us'] - 1).median():.1%}")
 
 
+def misaligned_m():
+    for name in "nn", "nt":
+        scores = score(Experiment(DATASETS / "families" / name / "eval"))
+        misaligned = scores.of(CUBLAS)["problem"].map(lambda problem: problem.m % 8 > 0)
+        gains = np.exp(np.log(scores.speedups(CUBLAS, "us")).groupby(misaligned).mean())
+        print(
+            f"{name}: {gains[True]:.2f}× on {misaligned.sum()} with a misaligned M, else {gains[False]:.2f}×"
+        )
+
+
 if __name__ == "__main__":
-    default_pick()
     timer_offset()
     cublas_prediction()
+    misaligned_m()
