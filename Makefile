@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXPERIMENTS := reference_constant_b reference_cutlass held_out whole_space reference_triton reference_tile
+EXPERIMENTS := reference reference_constant_b reference_cutlass held_out whole_space reference_triton reference_tile
 
 .PHONY: run test lint model report
 
