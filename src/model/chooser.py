@@ -85,16 +85,13 @@ class Chooser:
         if (unfit := shortlist.candidates.unfit(problem, request.gpu)) is not None:
             scores[unfit] = np.inf
             rows = scores.argsort()[: len(scores) - len(unfit)]
+        features = partial(shortlist.extractor, *sizes_of(problem))
+        return self._ranked(shortlist.candidates.configs, features, rows, first, request.options.top_k)
 
-        def describe(group: Array) -> tuple[list[Config], Array, Array]:
-            configs = [shortlist.candidates.configs[row] for row in group.tolist()]
-            return configs, *shortlist.extractor(*sizes_of(problem), rows=group)
-
-        return self._ranked_in_groups(describe, rows, first, request.options.top_k)
-
-    def _ranked_in_groups(
+    def _ranked(
         self,
-        describe: Callable[[Array], tuple[list[Config], Array, Array]],
+        configs: Sequence[Config],
+        features: Callable[..., tuple[Array, Array]],
         rows: Array,
         first: int,
         top_k: int,
@@ -102,19 +99,15 @@ class Chooser:
         """The favourites come first and are ranked alone, so that asking for more never changes the pick."""
         chosen: list[Choice] = []
         for group in rows[:first], rows[first:]:
-            if len(chosen) < top_k and len(group):
-                chosen += self._ranked(*describe(group), top_k - len(chosen))
+            if len(chosen) == top_k or not len(group):
+                break
+            matrix, log_estimate = features(rows=group)
+            log_us = self.model.predictor.log_us(matrix, log_estimate)
+            score = pick_score(log_us)
+            for place in score.argsort(kind="stable")[: top_k - len(chosen)].tolist():
+                us = exp(log_us.item(BACK_TO_BACK, place))
+                chosen.append(Choice(configs[group.item(place)], score.item(place), us, matrix[:, place]))
         return chosen
-
-    def _ranked(
-        self, configs: Sequence[Config], matrix: Array, log_estimate: Array, count: int
-    ) -> list[Choice]:
-        log_us = self.model.predictor.log_us(matrix, log_estimate)
-        score = pick_score(log_us)
-        return [
-            Choice(configs[row], score.item(row), exp(log_us.item(BACK_TO_BACK, row)), matrix[:, row])
-            for row in score.argsort(kind="stable")[:count].tolist()
-        ]
 
     def _beyond(self, shortlist: _Shortlist, request: Request, backends: tuple[str, ...]) -> list[Choice]:
         """The best that are not on the shortlist, of the back ends that this model has measured."""
@@ -125,8 +118,9 @@ class Chooser:
         if not (found := [config for finds in searches for config in finds if config not in known]):
             return []
         matrix, log_estimate = features_of(found, problem, gpu)
-        choices = self._ranked_in_groups(
-            lambda rows: ([found[row] for row in rows.tolist()], matrix[:, rows], log_estimate[rows]),
+        choices = self._ranked(
+            found,
+            lambda rows: (matrix[:, rows], log_estimate[rows]),
             pick_score(self.model.teacher.log_us(matrix, log_estimate)).argsort(),
             shortlist.favourites,
             options.top_k,

@@ -28,7 +28,7 @@ class CublasPredictor:
     def log_us(self, features: Array) -> Array:
         """From any candidate's features, which lie along the last axis."""
         return (
-            self._basis(features) @ self.arrays["coefficients"]
+            self._basis(features).dot(self.arrays["coefficients"])
             + self.arrays["intercept"]
             + features[..., _FLOOR]
         )

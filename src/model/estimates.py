@@ -145,11 +145,13 @@ class Estimator:
             one, tile_k, stages, blocks_per_sm, sms, swizzle, split_k, streams, m_first_bias, banded_bias,
             output_us, fixed_us, part_us, exposed, refill_us,
         ) = constants[11:]  # fmt: skip
-        sizes = np.empty((5, len(one)), dtype=np.float32)
+        row_bytes, outputs = 1.0 * k * self.in_bytes, 1.0 * m * n * batch
+        sizes = np.empty((7, len(one)), dtype=np.float32)
         sizes.T[:] = np.array(
-            (m, n, k, k * self.in_bytes, 1.0 * m * n * batch * self.moved_out_bytes), dtype=np.float32
+            (m, n, k, row_bytes, m * row_bytes, n * row_bytes, outputs * self.moved_out_bytes), np.float32
         ).T
-        sides, depth, row_bytes, output_bytes = sizes[:2], sizes[2], sizes[3], sizes[4]
+        sides, depth, row_bytes = sizes[:2], sizes[2], sizes[3]
+        a_bytes, b_bytes, output_bytes = sizes[4], sizes[5], sizes[6]
 
         exact_tiles = sides / tile
         tiles = np.ceil(exact_tiles)
@@ -178,7 +180,6 @@ class Estimator:
         resident = np.minimum(blocks_per_sm, waves)
 
         # Each operand is loaded from L2 once per cluster along the other side.
-        a_bytes, b_bytes = sides[0] * row_bytes, sides[1] * row_bytes
         l2_bytes = a_bytes * clusters[1] + b_bytes * clusters[0]
         if (
             straddles := (k if pitch is None else pitch) * self.in_bytes % 32 != 0
@@ -208,7 +209,7 @@ class Estimator:
         store_us = real[0] * real[1] * output_us
         epilogue_us = store_us + (store_us + refill_us) * exposed * (waves - one)
         # The units overlap, but not perfectly: the 4-norm is a little above the largest.
-        overlapped_us = np.sqrt(np.sqrt(_SUM_BOUNDS.dot(np.square(np.square(bound_us, dtype=np.float64)))))
+        overlapped_us = np.sqrt(np.sqrt(_SUM_BOUNDS.dot(np.square(np.square(bound_us.astype(np.float64))))))
         us = fixed_us + part_us * k_parts + overlapped_us.astype(np.float32) + epilogue_us
         if self._copies is not None:  # a single row needs no copy
             copied = (self._copies if rows is None else self._copies[rows]) & (sides[0] > 1)

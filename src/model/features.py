@@ -46,6 +46,7 @@ FEATURE_SETS = {"full": FEATURES, "structural": (*_CONFIG, *_SIZES)}
 _FIRST_PROBLEM = len(_CONFIG) + len(_RESOURCES)
 _FIRST_LOGGED = _FIRST_PROBLEM + len(_SIZES) + len(_PROBLEM)
 _FIRST_SHARE = _FIRST_LOGGED + len(_LOGGED)
+_TIME_SHARES = slice(_FIRST_SHARE, _FIRST_SHARE + len(BOUNDS) + 1)  # and the epilogue's
 PROBLEM_ROWS = slice(_FIRST_PROBLEM, _FIRST_LOGGED)
 
 
@@ -110,7 +111,7 @@ class Extractor:
             m, n, k, batch, k if pitch is None else pitch, n if ldd is None else ldd
         )
 
-        logged, shares = matrix[_FIRST_LOGGED:_FIRST_SHARE], matrix[_FIRST_SHARE:]
+        logged, time_shares = matrix[_FIRST_LOGGED:_FIRST_SHARE], matrix[_TIME_SHARES]
         varying = (
             at.tiles.ravel(), at.size_fill.ravel(), at.k_steps, at.k_parts,
             at.exact_waves, at.waves, at.sm_steps, at.sweep_bytes, at.l2_bytes, at.dram_bytes, at.us,
@@ -126,7 +127,7 @@ class Extractor:
         if self._batched:
             logged[1] *= batch
         np.log(logged, out=logged)
-        shares[: len(BOUNDS) + 1] /= at.us
+        time_shares /= at.us
         return matrix, logged[-1]
 
     def _of_problem(self, m: Any, n: Any, k: Any, batch: Any, pitch: Any, ldd: Any) -> Array:
@@ -148,6 +149,7 @@ class Extractor:
             ],
             dtype=np.float32,
         ).reshape(len(_SIZES) + len(_PROBLEM), -1)
-        np.log(values[:6], out=values[:6])
-        np.log2(values[9], out=values[9])
+        sizes, stride = values[:6], values[9]
+        np.log(sizes, out=sizes)
+        np.log2(stride, out=stride)
         return values

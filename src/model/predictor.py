@@ -48,4 +48,4 @@ class Predictor:
 
 def pick_score(log_us: Array) -> Array:
     """The log of the geometric mean of the two styles. The lowest is picked."""
-    return _HALVES @ log_us
+    return _HALVES.dot(log_us)

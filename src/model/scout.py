@@ -48,9 +48,9 @@ class Counts:
         self._at_once = (usable_sms(h, gpu) / (h.cluster_m * h.cluster_n * h.split_k)).astype(np.float32)
 
     def __call__(self, problem: Problem) -> Array:
-        counts = np.array(((problem.m,), (problem.n,), (problem.k,)), dtype=np.float32) / self._spans
+        counts = np.array((problem.m, problem.n, problem.k), dtype=np.float32)[:, None] / self._spans
         np.ceil(counts, out=counts)
-        clusters, waves, _ = counts
+        clusters, waves = counts[0], counts[1]
         clusters *= waves
         if problem.batch > 1:
             clusters *= problem.batch
@@ -71,7 +71,8 @@ class Scout:
     def __call__(self, problem: Problem) -> Array:
         """Lower is better."""
         terms = np.array(_basis(problem), dtype=np.float32).dot(self._weights).reshape(_TERMS, -1)
-        terms[1:] *= self._counts(problem)
+        counted = terms[1:]
+        counted *= self._counts(problem)
         return _SUM.dot(terms)
 
 

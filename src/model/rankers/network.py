@@ -10,6 +10,16 @@ from .base import ALL_MEMBERS, Examples, Ranker, Recipe
 Layer = tuple[Array, Array]
 """Weights as (member, output, input), and biases as (member, output, 1)."""
 
+_CACHE_LINE_BYTES = 64
+
+
+def _line_aligned(matrix: Array) -> Array:
+    """BLAS reads small weights in place, and takes twice as long if its vector loads straddle cache lines."""
+    spare = np.empty(matrix.nbytes + _CACHE_LINE_BYTES, dtype=np.uint8)
+    aligned = np.ndarray(matrix.shape, matrix.dtype, spare, -spare.ctypes.data % _CACHE_LINE_BYTES)
+    aligned[:] = matrix
+    return aligned
+
 
 class Network:
     storage = "network"
@@ -26,7 +36,7 @@ class Network:
         scales = [*[0.5] * (len(folded) - 1), 1]
         self._members = [
             [
-                (np.ascontiguousarray(w[i].T * scale), b[i, :, 0] * scale)
+                (_line_aligned(w[i].T * scale), b[i, :, 0] * scale)
                 for (w, b), scale in zip(folded, scales, strict=True)
             ]
             for i in range(self.size)
