@@ -11,8 +11,8 @@ from ..backends.build import TIMEOUT_S
 from ..backends.cache import BuildCache
 from ..gemm.request import parse_request
 from ..model.selector import Selector
+from ..model.usable import is_installed, select_usable
 from ..planning.workloads.reading import Workload
-from .usable import is_installed, select_usable
 from .workload import Skipped, pick_all
 
 

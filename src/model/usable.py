@@ -7,8 +7,8 @@ from ..backends import BACKENDS
 from ..backends.base import Backend, Config
 from ..gemm.errors import GemmpickError, InputError
 from ..gemm.request import Request
-from ..model.answers import Selection
-from ..model.selector import Selector
+from .answers import Selection
+from .selector import Selector
 
 
 def is_installed(backend: Backend) -> bool:
