@@ -10,19 +10,17 @@ from ..autotuner import scheduler
 from ..autotuner.console import progress_bars, split_commas
 from ..gemm.errors import GemmpickError
 from .request import MeasuredOption, ModelOption
-from .workload import DEFAULT_TOKENS, Dims, Tokens, Tp, read_file, read_given
+from .workload import DEFAULT_TOKENS, ConstantB, Dims, Dtype, Tokens, Tp, Training, read_file, read_given
 
 
 def build(
     file: Path,
     tokens: Tokens = DEFAULT_TOKENS,
     tp: Tp = 1,
-    training: Annotated[
-        bool, typer.Option("--training", help="A model's configuration: add the gradients.")
-    ] = False,
+    training: Training = False,
     dims: Dims = None,
-    dtype: Annotated[str | None, typer.Option(help="For models, and for rows that name none.")] = None,
-    constant_b: Annotated[bool, typer.Option("--constant-b", help="Every B is weights.")] = False,
+    dtype: Dtype = None,
+    constant_b: ConstantB = False,
     gpu: str = "h100-sxm",
     backends: Annotated[list[str] | None, typer.Option(show_default="all that are installed")] = None,
     model: ModelOption = None,

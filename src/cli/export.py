@@ -10,7 +10,7 @@ from ..autotuner.console import split_commas
 from ..gemm.errors import InputError
 from ..gemm.values import choice
 from .request import MeasuredOption, ModelOption
-from .workload import Dims, Tokens, Tp, read_file, read_given
+from .workload import ConstantB, Dims, Dtype, SmBudget, Tokens, Tp, Training, read_file, read_given
 
 if TYPE_CHECKING:
     from ..workflows.export.table import Table
@@ -30,14 +30,12 @@ def export(
     name: Annotated[str, typer.Option(help="What the C++ names start with.")] = "gemmpick",
     tokens: Tokens = DEFAULT_TOKENS,
     tp: Tp = 1,
-    training: Annotated[
-        bool, typer.Option("--training", help="A model's configuration: add the gradients.")
-    ] = False,
+    training: Training = False,
     dims: Dims = None,
-    dtype: Annotated[str | None, typer.Option(help="For models, and for rows that name none.")] = None,
-    constant_b: Annotated[bool, typer.Option("--constant-b", help="Every B is weights.")] = False,
+    dtype: Dtype = None,
+    constant_b: ConstantB = False,
     gpu: str = "h100-sxm",
-    sm_count: Annotated[int | None, typer.Option(help="The SMs that a kernel may use.")] = None,
+    sm_count: SmBudget = None,
     backends: Annotated[list[str] | None, typer.Option(show_default="all that emit C++")] = None,
     model: ModelOption = None,
     db: MeasuredOption = None,

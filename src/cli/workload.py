@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 Tokens = Annotated[str, typer.Option(help="A model's configuration: the values of M.")]
 Tp = Annotated[int, typer.Option(min=1, help="A model's configuration: the tensor-parallel size.")]
 Dims = Annotated[list[str] | None, typer.Option("--dim", help="ONNX: a symbolic size, such as batch=8.")]
+Training = Annotated[bool, typer.Option("--training", help="A model's configuration: add the gradients.")]
+Dtype = Annotated[str | None, typer.Option(help="For models, and for rows that name none.")]
+ConstantB = Annotated[bool, typer.Option("--constant-b", help="Every B is weights.")]
+SmBudget = Annotated[int | None, typer.Option(help="The SMs that a kernel may use.")]
 DEFAULT_TOKENS = ",".join(map(str, Given.tokens))
 
 
@@ -50,14 +54,12 @@ def workload(
     file: Path,
     tokens: Tokens = DEFAULT_TOKENS,
     tp: Tp = 1,
-    training: Annotated[
-        bool, typer.Option("--training", help="A model's configuration: add the gradients.")
-    ] = False,
+    training: Training = False,
     dims: Dims = None,
-    dtype: Annotated[str | None, typer.Option(help="For models, and for rows that name none.")] = None,
-    constant_b: Annotated[bool, typer.Option("--constant-b", help="Every B is weights.")] = False,
+    dtype: Dtype = None,
+    constant_b: ConstantB = False,
     gpu: str = "h100-sxm",
-    sm_count: Annotated[int | None, typer.Option(help="The SMs that a kernel may use.")] = None,
+    sm_count: SmBudget = None,
     backends: Annotated[list[str] | None, typer.Option(show_default="all")] = None,
     model: ModelOption = None,
     db: MeasuredOption = None,
