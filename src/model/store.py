@@ -3,7 +3,7 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from ..backends import parse_config
 from ..backends.base import Array
 from ..gemm.errors import GemmpickError
 from ..gemm.files import replacing
-from ..gemm.gpu import GPUS
+from ..gemm.gpu import GPUS, Gpu, gpu_named
 from .catalogue import Catalogue
 from .cublas import CublasPredictor
 from .features import FEATURE_SETS
@@ -38,6 +38,10 @@ class Model:
     cublas: CublasPredictor | None  # None if the data had no cuBLASLt timings
     catalogue: Catalogue
     training: Mapping[str, Any]  # the recipe and the quality reports
+
+    def covers(self, families: Set[str], gpu: Gpu) -> bool:
+        """Its kernels were checked only in its own families, and chosen for its own share of the SMs."""
+        return families <= set(self.families) and gpu.sm_budget == gpu_named(self.gpu).sm_budget
 
 
 def save_model(model: Model, path: Path) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..gemm.errors import GemmpickError, InputError
-from ..gemm.gpu import Gpu, gpu_named
+from ..gemm.gpu import Gpu
 from .cublas import CublasPredictor, fit_cublas
 from .distilling import distil
 from .features import FEATURE_SETS
@@ -120,8 +120,7 @@ def train(
     kept = None
     if initial:
         sizes = np.concatenate([sizes, initial.sizes])
-        # Its kernels were checked only in its own families, and chosen for its own share of the SMs.
-        if families <= set(initial.families) and gpu.sm_budget == gpu_named(initial.gpu).sm_budget:
+        if initial.covers(families, gpu):
             kept, families = initial.catalogue, set(initial.families)
     # A failure counts against a kernel on whichever side of the split it happened.
     evidence = pd.concat([fitted, validation[validation["faulty"]]])

@@ -87,8 +87,7 @@ def recipe_for(initial: Model, table: pd.DataFrame, gpu: Gpu) -> Recipe:
         FINE_TUNING, **{name: initial.training["recipe"][name] for name in ("ranker", "feature_set")}
     )
     families = {problem.family.name for problem in table["problem"].unique()}
-    is_alike = families <= set(initial.families) and gpu.sm_budget == gpu_named(initial.gpu).sm_budget
-    return replace(recipe, fine_tuning_rate=_SAME_FAMILY_RATE) if is_alike else recipe
+    return replace(recipe, fine_tuning_rate=_SAME_FAMILY_RATE) if initial.covers(families, gpu) else recipe
 
 
 def fine_tune(initial: Model, measurements: pd.DataFrame, held_out_share: float = HELD_OUT_SHARE) -> Adapted:
