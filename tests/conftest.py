@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -30,6 +31,11 @@ def pytest_collection_modifyitems(items):
         for marker, reason in missing.items():
             if item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=f"{item.name}: {reason}"))
+
+
+def pytest_runtest_call(item):
+    if item.get_closest_marker("gpu"):
+        gc.collect()  # freeing an earlier test's CUDA graph during a capture would spoil the capture
 
 
 @pytest.fixture(scope="session")

@@ -20,8 +20,10 @@ DEVICE u32 over_earlier_lanes(u32 value, Combine combine) {
 }
 
 // Each lane takes a run of experts. Ends are made to rise and to stay within M, whatever the offsets hold.
+template <int kMostRun = kMostExperts / 32>
 DEVICE void fill_table(const Parameters& p, const Smem& smem) {
-  constexpr int kMostRun = kMostExperts / 32;
+  if constexpr (kMostRun > 1)  // every load waits for this, and longer runs take longer
+    if (p.experts <= 32 * (kMostRun / 4)) return fill_table<kMostRun / 4>(p, smem);
   const u32 run = (p.experts + 31) / 32, first = lane() * run;
   const auto is_own = [&](int i) { return i < run && first + i < p.experts; };
   const auto tiles_between = [](u32 start, u32 end) {
@@ -60,12 +62,14 @@ struct Scheduler : Turns {
     if (fills) fill_table(p, smem);
     __syncwarp();
     sync_threads(TABLE, kThreads);
-    return Scheduler(p, smem).has_tile(p);
+    return first() < Scheduler(p, smem).count;
   }
   DEVICE Scheduler(const Parameters& p, const Smem& smem)
       : smem(smem), count(tiles_before(p.experts) * p.tiles_along_n.value) {}
 
-  DEVICE bool has_tile(const Parameters&) const { return index < count; }
+  // A block that splits K must have no way to exit after it arrives at the cluster's barrier: even an exit
+  // that is not taken waits for that barrier, and so for the loader.
+  DEVICE bool has_tile(const Parameters&) const { return !kPersistent || index < count; }
   DEVICE bool has_next(const Parameters&) const { return index + stride() < count; }
   DEVICE Block share(const Parameters&, Block block) const { return block; }
 
