@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import pytest
 from emulator import emulated, needs_emulator
-from paths import CASES, mistakes, operands_of, random_case
+from paths import CASES, INT4, MXFP4, SWAP, case, mistakes, operands_of, random_case
 
+from gemmpick.autotuner.timing.reference import reference_product
 from gemmpick.backends import BACKENDS
 from gemmpick.backends.build import build_and_load
 from gemmpick.backends.cache import BuildCache
 from gemmpick.backends.launch import run
+from gemmpick.gemm.nibbles import MOST_SCALE_EXPONENT
 from gemmpick.gemm.routing import drawn_rows
 from gemmpick.model.features.candidates import Candidates
 
@@ -117,6 +119,24 @@ def test_stream_k_gives_the_same_bits_in_whatever_order_its_parts_end(machine, c
     assert (
         made.tensors["workspace"][:4].view(torch.int32).item() > 1
     )  # the parts of the first tile that was cut
+
+
+@pytest.mark.parametrize("kind", [INT4, INT4 | {"zero_points": True}, MXFP4], ids=str)
+def test_a_4_bit_weight_is_rounded_once_with_any_scale(machine, kind):
+    chosen = case((64, 64, 128), (128, 64, 128), SWAP, **kind)
+    made = operands_of(problem := chosen.problem, machine.device)
+    made.tensors["a"][0, : 128 * 128] = torch.eye(128).flatten()
+    scales = made.tensors["scale_b"][0, : made.values["scale_b"].numel()]
+    exponents = torch.linspace(-80, MOST_SCALE_EXPONENT, len(scales), device=scales.device)
+    if problem.b_dtype == "mxfp4":
+        scales.view(torch.uint8).copy_(exponents.round() + 127)
+    else:
+        scales.copy_(2**exponents)
+    values = {"a": torch.eye(128, device=scales.device)[None]}
+    values["scale_b"] = scales.float().view(made.values["scale_b"].shape)
+    machine.launch(chosen, made)
+    expected = reference_product(problem.family, made.values | values).flatten().bfloat16()
+    assert torch.equal(made.tensors["d"][0, : len(expected)], expected) and len(expected.unique()) > 300
 
 
 def test_a_misaligned_address_is_copied_too(machine):

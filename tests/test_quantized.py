@@ -51,8 +51,8 @@ def test_fp16_scales_serve_bf16_activations_too():
     assert torch.equal(unpacked(packed(name), torch.bfloat16), exact.bfloat16())
 
 
-def test_every_mxfp4_code_under_every_scale_that_bf16_holds():
-    exponents = torch.arange(2, 253)
+def test_every_mxfp4_code_under_every_scale_that_is_taken():
+    exponents = torch.arange(2, 127 + 27)
     blocks = torch.tensor([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE] * 2).expand(len(exponents), 1, 16)
     weight = runtime.pack_weight({"blocks": blocks.byte(), "scales": exponents.byte()[:, None]}, "mxfp4")
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
@@ -254,6 +254,8 @@ def test_a_cuda_graph_replays():
         ("mxfp4", None, {"scales": torch.ones(6, 3)}, "^scales: must be torch.uint8"),
         ("mxfp4", None, {"blocks": torch.ones(6, 48).byte()}, r"^blocks: must be \[N, K / 32, 16\]"),
         ("mxfp4", None, {"blocks": torch.ones(2, 6, 3, 16).byte()}, "^scales: must start with a side for 2 "),
+        ("mxfp4", None, {"scales": torch.full((6, 3), 154).byte()}, r"^tensors: must have no scale above 2"),
+        ("awq", None, {"scales": torch.full((2, 32), -1e8)}, r"^tensors: must have no scale above 2\^26"),
         ("mxfp4", None, {"bias": torch.ones(5)}, r"^bias: must be \[6\]"),
     ],
 )

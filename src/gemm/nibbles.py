@@ -9,6 +9,7 @@ from typing import Any
 
 PACKED_LAYOUT = 2  # the version of this order, and of the scales beside it
 PACKED_DEPTH = 32  # K is a multiple of this
+MOST_SCALE_EXPONENT = 26  # the kernel multiplies a scale by 2^101, and the result must be finite
 SYMMETRIC_ZERO = 8  # of int4 without zero points
 E2M1_VALUES = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
 

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..gemm.errors import InputError
-from ..gemm.nibbles import PACKED_DEPTH, PACKED_LAYOUT, SYMMETRIC_ZERO, pack_codes
+from ..gemm.nibbles import MOST_SCALE_EXPONENT, PACKED_DEPTH, PACKED_LAYOUT, SYMMETRIC_ZERO, pack_codes
 from ..gemm.values import boolean, integer
 from .checkpoints import Layer, read_layer, split_stack
 
 ACTIVATION_TYPES = torch.bfloat16, torch.float16
 _EXPERT = "{}"
+_EXPONENT_BIAS = 127
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,13 +114,17 @@ def pack_weight(
 
 def pack_layer(layer: Layer, dtype: torch.dtype | None) -> PackedWeight:
     codes, order, zeros = layer.codes, None, layer.zeros
+    is_exponent = layer.scales.dtype == torch.uint8
+    exponents = layer.scales.int() - _EXPONENT_BIAS if is_exponent else layer.scales.float().abs().log2()
+    if (exponents > MOST_SCALE_EXPONENT).any():
+        raise InputError("tensors", f"must have no scale above 2^{MOST_SCALE_EXPONENT}")
     if layer.groups is not None and (layer.groups.diff() < 0).any():
         order = layer.groups.argsort(stable=True).int()
         codes = codes[:, order]
     if padding := -codes.shape[1] % PACKED_DEPTH:  # only with one group
         order = torch.arange(codes.shape[1], dtype=torch.int32, device=codes.device)
         codes = functional.pad(codes, (0, padding))
-    types = [torch.uint8] if layer.scales.dtype == torch.uint8 else [dtype] if dtype else ACTIVATION_TYPES
+    types = [torch.uint8] if is_exponent else [dtype] if dtype else ACTIVATION_TYPES
     return PackedWeight(
         pack_codes(codes).contiguous(),
         tuple(layer.scales.T.to(each, copy=True, memory_format=torch.contiguous_format) for each in types),

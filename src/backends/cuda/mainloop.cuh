@@ -65,8 +65,7 @@ DEVICE void consume(const Parameters& p, const Smem& smem, const Block& block, u
       if (kStagesResidual && kPersistent && step == 0) start_residual(p, smem, tile, group);
     }
     if (kTakeTurns && scheduler.has_next(p)) signal_threads(TURN + (group ^ 1), kConsumerThreads);
-    multiplier.finish();
-    pin_all(sums);
+    multiplier.finish(sums);
     if ((kPersistent || kMulticast) && !kPartials && steps) free_stage(smem, block, previous);
     if (kPrefetches && !(kPersistent && scheduler.has_next(p))) prefetch_next_weights(p);
     if constexpr (kStreamK)

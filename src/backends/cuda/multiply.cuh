@@ -77,7 +77,10 @@ struct Multiplier {
       after_last_stage();
     }
   }
-  DEVICE void finish() { wgmma_wait<0>(); }
+  DEVICE void finish(Accumulators& sums) {
+    wgmma_wait<0>();
+    pin_all(sums);
+  }
 
  private:
   DEVICE void add_boxes(const Operands& operands, u32 stage_scales, u32 first_row, float (&sums)[kTileN / 2],

@@ -12,10 +12,11 @@ using Fragments = u32[kBatchSteps][4];
 struct StridedRows {
   u32 first_strip, row;
 
-  DEVICE StridedRows(const Smem& smem, u32 stage, u32 first_row, int first_step)
-      : first_strip(smem.row_box(stage, first_step / 4) + first_row / 32 * kBoxK * kRowBytes +
-                    first_step % 4 * 8 * kRowBytes),
-        row(first_row % 32 + lane() / 4) {}
+  DEVICE void load(const Smem& smem, u32 stage, u32 first_row, int first_step) {
+    first_strip = smem.row_box(stage, first_step / 4) + first_row / 32 * kBoxK * kRowBytes +
+                  first_step % 4 * 8 * kRowBytes;
+    row = first_row % 32 + lane() / 4;
+  }
 
   DEVICE void make(Fragments& fragments) const {
 #pragma unroll
@@ -28,15 +29,47 @@ struct StridedRows {
   }
 };
 
+// Each of these makes two weights, rounded once, from the codes that a word has of one eight along K.
+constexpr u32 kBoth = 0x10001;
+
+DEVICE u32 fp16_weights(u32 word, int eight, u32 scale, u32 zero) {
+  if constexpr (kWeights == INT4) {
+    constexpr u32 kBase = 0x6400 * kBoth;  // with a code in its lowest bits, it is that much larger
+    const u32 code = masked_into(word >> 4 * eight, 15 * kBoth, kBase);
+    return times(minus(code, zero * kBoth + kBase), scale * kBoth);
+  }
+  // E2M1's exponent and fraction become the lowest and the highest of fp16's, which is exact but too small.
+  const u32 size = eight == 3 ? word >> 3 : word << 9 - 4 * eight;
+  const u32 tiny = masked_into(size, (7 << 9) * kBoth, word << 12 - 4 * eight & 0x8000 * kBoth);
+  return times(times(tiny, 0x7400 * kBoth), pack(__uint_as_float(scale << 23), __uint_as_float(scale << 23)));
+}
+
+// bf16 arithmetic is slow enough to set the pace of decode, so a code is read as a subnormal number, and one
+// instruction scales it. For the factor to stay finite, all weights come out 2^kShrink too small.
+constexpr int kShrink = 32;
+DEVICE constexpr u32 two_to(int exponent) { return (127 + exponent << 7) * kBoth; }
+
+DEVICE u32 bf16_weights(u32 word, int eight, u32 scale, u32 zero) {
+  const int place = eight % 2 * 4;
+  const u32 code = word >> eight / 2 * 8 & (15 << place) * kBoth;  // times 2^(place - 133)
+  if constexpr (kWeights == MXFP4) {
+    // Of two copies of the code, one gives its sign and the other its size, which is then 2^126 too small.
+    const u32 tiny = code * ((1 << 12 | 1 << 6) >> place) & 0x81c0 * kBoth;
+    return times(tiny, (scale + 126 - kShrink) * (kBoth << 7));
+  }
+  const u32 factor = times(scale * kBoth, two_to(133 - place - kShrink));
+  if constexpr (kZeros) return times(minus(code, zero * (kBoth << place)), factor);
+  return times_plus(code, factor, times(scale * kBoth, two_to(3 - kShrink) | 0x8000 * kBoth));  // less 8 steps
+}
+
 // nibbles.py describes the codes. A word is one row's part of two steps.
 struct CodedRows {
   static constexpr int kWords = kBatchSteps / 2, kGroups = kGroupSize == 32 ? kWords : 1;
-  static constexpr u32 kBoth = 0x10001;
-  // With a code in its lowest bits, this 16-bit number is that much larger.
-  static constexpr u32 kCodeBase = (kHalfInputs ? 0x6400 : 0x4300) * kBoth;
+  static constexpr int kGroupSteps = kTileK / kStageGroups / 16;
   u32 words[2][2], scales[kGroups][2], zeros[kGroups][2];  // the last index is the upper or lower row
 
-  DEVICE CodedRows(const Smem& smem, u32 stage, u32 first_row, int first_step) {
+  // It keeps its scales until the next group.
+  DEVICE void load(const Smem& smem, u32 stage, u32 first_row, int first_step) {
     const u32 at = smem.row_box(stage, 0) +
                    swizzled<kCodeLineBytes>(first_row + lane() % 16, first_step / 2 + lane() / 16 % kWords);
     if constexpr (kWords == 2) {
@@ -47,31 +80,13 @@ struct CodedRows {
       words[0][0] = v.x, words[0][1] = v.y;
     }
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group)
+    for (int group = 0; group < kGroups && first_step % kGroupSteps == 0; ++group)
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const u32 line = first_step * 16 / (kTileK / kStageGroups) + group;
-        const u32 index = line * kTileM + first_row + lane() / 4 + 8 * half;
+        const u32 index = (first_step / kGroupSteps + group) * kTileM + first_row + lane() / 4 + 8 * half;
         scales[group][half] = load_shared_bits<kScaleBytes>(smem.scales(stage) + index * kScaleBytes);
         zeros[group][half] = kZeros ? load_shared_bits<1>(smem.scales(stage) + kZerosOffset + index) : 8;
       }
-  }
-
-  // Each weight is rounded once, to A's type.
-  static DEVICE u32 pair(u32 word, int eight, u32 scale, u32 zero) {
-    if constexpr (kWeights == INT4) {
-      const u32 code = masked_into(word >> 4 * eight, 15 * kBoth, kCodeBase);
-      return times(minus(code, zero * kBoth + kCodeBase), scale * kBoth);
-    }
-    // E2M1's exponent and fraction become the lowest and the highest of A's type, which is exact but too
-    // small.
-    constexpr int kPlace = kHalfInputs ? 9 : 6;
-    constexpr u32 kRestore = (kHalfInputs ? 0x7400 : 0x7e80) * kBoth;
-    const u32 size = 4 * eight > kPlace ? word >> 4 * eight - kPlace : word << kPlace - 4 * eight;
-    const u32 tiny = masked_into(size, (7 << kPlace) * kBoth, word << 12 - 4 * eight & 0x8000 * kBoth);
-    return times(times(tiny, kRestore), kHalfInputs
-                                            ? pack(__uint_as_float(scale << 23), __uint_as_float(scale << 23))
-                                            : scale * (kBoth << 7));
   }
 
   DEVICE void make(Fragments& fragments) const {
@@ -79,9 +94,10 @@ struct CodedRows {
     for (int step = 0; step < kBatchSteps; ++step)
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int group = step / 2 % kGroups;
+        const int group = step / 2 % kGroups, eight = step % 2 * 2 + i / 2;
+        const u32 word = words[step / 2][i % 2], scale = scales[group][i % 2], zero = zeros[group][i % 2];
         fragments[step][i] =
-            pair(words[step / 2][i % 2], step % 2 * 2 + i / 2, scales[group][i % 2], zeros[group][i % 2]);
+            kHalfInputs ? fp16_weights(word, eight, scale, zero) : bf16_weights(word, eight, scale, zero);
       }
   }
 };
@@ -98,9 +114,15 @@ struct Multiplier {
     else
       multiply<StridedRows>(smem, stage, first_row, sums, after_last_stage);
   }
-  DEVICE void finish() {
+  DEVICE void finish(Accumulators& sums) {
     wgmma_wait<0>();
     pin_all(sets[1]);
+    pin_all(sums);
+#pragma unroll
+    for (int i = 0; kUnpacks && !kHalfInputs && i < kRowBlocks * kTileN / 2; ++i) {
+      float& sum = sums[i / (kTileN / 2)][i % (kTileN / 2)];
+      sum = __fmul_rn(sum, 1ull << kShrink);
+    }
   }
 
  private:
@@ -108,15 +130,16 @@ struct Multiplier {
   DEVICE void multiply(const Smem& smem, u32 stage, u32 first_row, Accumulators& sums,
                        Callback after_last_stage) {
     const u64 columns = operand_at<0>(smem.column_box(stage, 0));
-    const auto rows_of = [&](int batch) {
+    Rows blocks[kRowBlocks];
+    const auto load = [&](int batch) {
       const u32 row = first_row + batch % kRowBlocks * 64 + threadIdx.x / 32 % 4 * 16;
-      return Rows(smem, stage, row, batch / kRowBlocks * kBatchSteps);
+      blocks[batch % kRowBlocks].load(smem, stage, row, batch / kRowBlocks * kBatchSteps);
     };
-    Rows next = rows_of(0);
+    load(0);
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
-      const Rows rows = next;
-      if (batch + 1 < kBatches) next = rows_of(batch + 1);
+      const Rows rows = blocks[batch % kRowBlocks];
+      if (batch + 1 < kBatches) load(batch + 1);
       rows.make(sets[batch % 2]);
       pin_all(sets[batch % 2]);
       wgmma_begin();

@@ -30,7 +30,8 @@ _CLUSTER_SUM_US = 0.3  # parts of K that are sent within a cluster arrive togeth
 _COPY_US = 1.5  # one more kernel in the chain, which loads once and stores once
 _STREAM_K_MIN_STEPS = 8  # CUTLASS gives no block a shorter piece of K
 _LAST_WAVE_PARTS = 16
-_UNPACK_CYCLES = 20  # for a warpgroup to widen the 4-bit weights of one wgmma, by a count of instructions
+_UNPACK_CYCLES = 26  # for a warpgroup to widen the 4-bit weights of one wgmma
+_SWAPPED_SCALES_COST = 0.2  # block scales of A along tile_n differ for every pair of a thread's sums
 # Each half of L2 keeps its own copy of what its SMs read. Data survives while this share of L2 passes
 # between two uses of it, and is gone once that much more has. Both are fitted to Nsight Compute's counters.
 L2_KEEPS, _L2_FADES = 0.375, 0.12
@@ -109,6 +110,8 @@ class Estimator:
         cycles = np.maximum(tensor_cycles, smem_cycles)
         if family.unpacks_b:  # the weights come from registers, and unpacking only partly overlaps
             cycles = np.hypot(tensor_cycles, _UNPACK_CYCLES)
+        if family.scaling == "block":
+            cycles = cycles * (1 + _SWAPPED_SCALES_COST * h.swap_ab)
         wgmmas = h.tile_m / 64 * h.tile_k * self.in_bytes / 32
         self.step_us = wgmmas * cycles / gpu.clock_mhz
         ones = np.ones(len(h))
