@@ -100,7 +100,7 @@ class Share(NamedTuple):
 # A family that is left out borrows the nearest catalogue.
 FIRST_ROUND = {
     "dense": (
-        Share("plain", 170, 70, "odd"), Share("tt", 120, 50, "odd"), Share("nt", 120, 50, "odd"),
+        Share("plain", 170, 100, "odd"), Share("tt", 120, 70, "odd"), Share("nt", 120, 70, "odd"),
         Share("nn", 50, 30, "odd"), Share("bias", 40, 24, "odd"), Share("fp32", 30, 20, "odd"),
         Share("fp8", 30, 20, "odd"),
         Share("plain", 150, 40, "waves"), Share("nt", 190, 40, "waves"), Share("tt", 90, 30, "waves"),
@@ -108,20 +108,20 @@ FIRST_ROUND = {
         Share("fp32_tt", 110, 70), Share("fp32_nt", 110, 70), Share("fp32_nn", 70, 50),
     ),
     "fused": (
-        Share("swiglu", 200, 120), Share("residual_norm", 130, 80), Share("rms", 100, 70),
+        Share("swiglu", 200, 160), Share("residual_norm", 130, 100), Share("rms", 100, 90),
         Share("rms_swiglu", 110, 70), Share("fp8_row_swiglu", 80, 60),
         Share("wide_nt_residual", 110, 70), Share("wide", 60, 50), Share("e5m2", 20, 24),
     ),
     "experts": (
-        Share("block", 360, 160), Share("block_swiglu", 110, 70), Share("experts", 220, 100),
-        Share("experts_gate_up", 150, 80), Share("experts_block", 220, 100),
-        Share("experts_block_gate_up", 130, 70), Share("experts_tt", 60, 50), Share("experts_row", 60, 50),
+        Share("block", 380, 300), Share("block_swiglu", 110, 100), Share("experts", 220, 180),
+        Share("experts_gate_up", 150, 110), Share("experts_block", 220, 180),
+        Share("experts_block_gate_up", 130, 100), Share("experts_tt", 60, 50), Share("experts_row", 60, 50),
     ),
     "weights": (
-        Share("int4", 360, 160), Share("int4_swiglu", 100, 70), Share("int4_zeros", 90, 60),
-        Share("int4_g32", 60, 50), Share("mxfp4", 50, 40), Share("experts_int4", 170, 90),
-        Share("experts_int4_gate_up", 90, 60), Share("experts_mxfp4", 100, 60),
-        Share("experts_mxfp4_gate_up", 100, 60),
+        Share("int4", 380, 300), Share("int4_swiglu", 100, 100), Share("int4_zeros", 90, 60),
+        Share("int4_g32", 60, 50), Share("mxfp4", 50, 40), Share("experts_int4", 200, 180),
+        Share("experts_int4_gate_up", 90, 80), Share("experts_mxfp4", 110, 110),
+        Share("experts_mxfp4_gate_up", 90, 80),
     ),
 }  # fmt: skip
 # For each kind of share: its contenders on a problem, and the weight of each draw.
