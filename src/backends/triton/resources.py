@@ -7,7 +7,7 @@ from ..base import BANDED, Array, Columns, Hardware
 from .config import LOOPED, MASKED, PERSISTENT
 
 _BASE_REGISTERS, _MAX_REGISTERS = 40, 255
-_SHARED_ADDRESSES = 48
+_SHARED_ADDRESSES, _BATCH_REGISTERS = 48, 32
 
 
 def accumulators(c: Columns) -> Array:
@@ -37,6 +37,7 @@ def spills(c: Columns, family: Family) -> Array:
     """Errs towards true."""
     # Beside each sum, an unaligned store holds an address, and a residual holds a value of C.
     epilogue = accumulators(c) * (1 + 2 * (c["aligned_output"] == 0) + family.has_residual) + _BASE_REGISTERS
+    epilogue = epilogue + _BATCH_REGISTERS * family.batched
     # Loads of a column-major A share their addresses, which makes just enough room for the plainest kernel.
     shares = (c["schedule"] == MASKED) & (family == Family(family.dtype, family.layout, family.out_dtype))
     saved = _SHARED_ADDRESSES * (shares & (accumulators(c) == 64) & (family.layout[0] == "N"))
