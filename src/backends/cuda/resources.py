@@ -68,7 +68,10 @@ def copiers(c: Columns, family: Family) -> Array:
 def loader_registers(c: Columns, family: Family) -> Array:
     """What the loader keeps, if it gives the rest to two consumers."""
     busy = family.grouped or family.unpacks_b or family.scaling == "block"
-    return np.full_like(c["tile_m"], 56 if family.gather else 40 if busy else _LEAST_LOADER_REGISTERS)
+    # Strips and parts of K need a few more than the least, which all but the fullest consumers can spare.
+    wants = (c["stream_k"] != 0) | (family.layout != "TN")
+    gets = wants & (all_sums(c, family) + fusion_registers(c, family) <= 200)
+    return np.where(busy | gets, 56 if family.gather else 40, _LEAST_LOADER_REGISTERS)
 
 
 def fusion_registers(c: Columns, family: Family) -> Array:
@@ -194,7 +197,12 @@ def spills(c: Columns, family: Family) -> Array:
     # Stores of single values each hold an address.
     needed = needed + c["any_alignment"] * np.where(c["epilogue_schedule"] == TMA, 40, 64)
     # Short of registers to unpack into, it makes each wgmma wait for the last.
-    return (c["split_k"] == 1) & (spare < needed) | family.unpacks_b & (consumers(c) == 2) & (spare < 44)
+    cramped = family.unpacks_b & (consumers(c) == 2) & (spare < 44)
+    # Taking turns, a consumer holds its place among the tiles through an epilogue that is already full.
+    is_full = family.grouped and (family.unpacks_b or (family.gather and family.promotes_sums))
+    crowded = (c["schedule"] == PINGPONG) & (kept > 0) & (is_full | (c["stream_k"] * family.out_bytes == 4))
+    crowded |= (c["stream_k"] != 0) & (kept == _LEAST_LOADER_REGISTERS)
+    return (c["split_k"] == 1) & (spare < needed) | cramped | crowded
 
 
 def hardware(c: Columns, family: Family) -> Hardware:
