@@ -44,7 +44,6 @@ def case(tile, sizes, *options, **kind):
 
 SWAP, STAGED, EARLY = {"swap_ab": True}, {"epilogue_schedule": "tma"}, {"early_b": True}
 PINGPONG, COOPERATIVE = {"schedule": "pingpong"}, {"schedule": "cooperative"}
-PREFETCH = {"prefetch_b": True}
 SPLIT, TALL, WIDE = {"split_k": 3}, {"cluster_m": 2}, {"cluster_n": 2}
 ANY, STREAM, COPY = {"any_alignment": True}, {"stream_k": True}, {"copy_a": True}
 BLOCK, ROW = {"dtype": "fp8", "scaling": "block"}, {"dtype": "fp8", "scaling": "row"}
@@ -54,35 +53,24 @@ CASES = [
     # Misaligned rows, and fp32 in any layout.
     case((64, 72, 64), (70, 131, 77), ANY, STAGED, EARLY, epilogue="bias_gelu"),
     case((64, 80, 64), (203, 141, 136), ANY, STAGED, SWAP, PINGPONG, layout="TT", batch=2),
-    case((64, 16, 64), (19, 67, 333), ANY, SWAP, SPLIT, PREFETCH, layout="NN", epilogue="residual"),
+    case((64, 16, 64), (19, 67, 333), ANY, SWAP, SPLIT, layout="NN", epilogue="residual"),
     case((64, 32, 128), (33, 45, 130), ANY, dtype="fp8_e5m2", b_dtype="fp8", out_dtype="fp32"),
-    case((64, 32, 64), (131, 72, 200), COPY, PREFETCH, layout="NT", batch=2),
+    case((64, 32, 64), (131, 72, 200), COPY, layout="NT", batch=2),
     case((128, 96, 32), (150, 264, 104), SWAP, COOPERATIVE, WIDE, dtype="fp32", layout="TT"),
     case((64, 24, 64), (72, 40, 200), SPLIT, dtype="fp32", layout="NN", epilogue="bias"),
     case((128, 64, 32), (67, 131, 70), SWAP, PINGPONG, COPY, ANY, dtype="fp32", layout="NT"),
     # Stream-K, and accumulation in fp32.
     case((64, 64, 64), (64, 440, 1100), STREAM, PINGPONG, STAGED, EARLY, layout="NT", epilogue="bias"),
-    case(
-        (128, 64, 64),
-        (200, 56, 840),
-        STREAM,
-        COOPERATIVE,
-        TALL,
-        PREFETCH,
-        out_dtype="fp32",
-        epilogue="residual",
-    ),
+    case((128, 64, 64), (200, 56, 840), STREAM, COOPERATIVE, TALL, out_dtype="fp32", epilogue="residual"),
     # Gates.
     case((64, 8, 128), (5, 208, 520), SWAP, SPLIT, EARLY, epilogue="bias_swiglu"),
-    case(
-        (64, 160, 64), (140, 432, 136), STAGED, PINGPONG, TALL, PREFETCH, epilogue="bias_geglu", dtype="fp16"
-    ),
+    case((64, 160, 64), (140, 432, 136), STAGED, PINGPONG, TALL, epilogue="bias_geglu", dtype="fp16"),
     case((128, 72, 64), (150, 304, 72), STAGED, SWAP, PINGPONG, WIDE, epilogue="swiglu"),
     case((64, 48, 128), (70, 112, 144), **ROW, epilogue="bias_swiglu"),
     # Norms.
     case((64, 16, 128), (13, 144, 520), SWAP, SPLIT, epilogue="residual_norm"),
     case((128, 40, 64), (45, 160, 320), SWAP, STAGED, scaling="rms", epilogue="swiglu"),
-    case((64, 8, 128), (3, 80, 256), SWAP, PREFETCH, **INT4, scaling="rms", epilogue="residual_norm"),
+    case((64, 8, 128), (3, 80, 256), SWAP, **INT4, scaling="rms", epilogue="residual_norm"),
     # Block scales.
     case((64, 8, 256), (5, 200, 912), SWAP, SPLIT, EARLY, **BLOCK, epilogue="bias"),
     case((128, 160, 128), (270, 328, 400), STAGED, COOPERATIVE, TALL, **BLOCK),
@@ -146,9 +134,7 @@ def random_case(seed, longest=400):
     for column in kernels["schedule"], kernels["cluster_m"] * kernels["cluster_n"], kernels["split_k"] > 1:
         usable &= column == one_of(np.unique(column[usable])[:3])
     (config,) = cuda.from_columns(take(kernels, draw.choice(np.flatnonzero(usable), 1)))
-    early = bool(draw.integers(2))
-    launch = {"early_launch": True, "early_b": early, "prefetch_b": not (early or family.grouped)}
-    return Case(replace(config, **launch), kind, sizes)
+    return Case(replace(config, early_launch=True, early_b=bool(draw.integers(2))), kind, sizes)
 
 
 def operands_of(problem, device, expert_rows=()):

@@ -110,8 +110,7 @@ class Hardware:
     swizzle: Array
     early_launch: Array
     cluster_k: Array  # the blocks of a cluster that split K, and sum it in shared memory
-    early_b: Array  # B is fetched before the kernels in flight have ended
-    needs_constant_b: Array  # and not only into L2
+    early_b: Array  # B is loaded before the kernels in flight have ended
     reads_in_place: Array  # false where a first kernel copies A into the workspace
     pads: Array  # a first kernel copies whichever of A and B is misaligned, and threads store such a D
     bounded_grid: Array  # it launches no more blocks than it is given SMs, whatever the sizes
@@ -185,8 +184,6 @@ class Backend(Builder):
     needs_padding: Callable[[Problem], bool] = lambda _: False  # only its kernels that pad take the problem
     # The nearest configuration that takes misaligned rows. It need not be valid.
     padded: Callable[[Any], Config] = lambda config: config
-    # The nearest configuration that needs no constant_b. It need not be valid.
-    unpromised: Callable[[Any], Config] = lambda config: config
     # A mask of the valid configurations that may spill registers. They run, and are never picked.
     spills: Callable[[Columns, Family], Array] = lambda c, _: np.zeros(len(c["tile_m"]), dtype=bool)
     # CMake commands that a target with its emitted files needs. @TARGET@ stands for the target's name.

@@ -31,7 +31,7 @@ _CHECKSUM_MARK, _CHECKSUM_DIGITS = b"gemmpick-crc32=", 8
 # some row has another value than this default.
 _LATER_FIELDS = {
     **{field.name: field.default for field in fields(Problem) if field.default is not MISSING},
-    **dict.fromkeys(("any_alignment", "stream_k", "prefetch_b"), False),
+    **dict.fromkeys(("any_alignment", "stream_k"), False),
 }
 
 

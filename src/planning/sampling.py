@@ -40,7 +40,7 @@ class Pool:
         default_order = ~h.persistent | (h.raster == BANDED) | ((h.raster == 0) & (h.swizzle == 1))
         several_waves = estimate.tiles.prod(axis=0) * sizes.batch > self.estimator.sms
         useful = default_order | (several_waves & (estimate.tiles.min(axis=0) > 1) & (h.raster != 0))
-        useful &= ~h.early_b | (h.needs_constant_b == loads_b_early(problem))
+        useful &= ~h.early_b | loads_b_early(problem)
         useful &= self.candidates.fit(problem, self.estimator.gpu) & ~self.candidates.pad_needlessly(problem)
         if not useful.any():
             raise GemmpickError(f"no kernel of the pool can run {problem}: choose another pool or back end")

@@ -50,8 +50,7 @@ def test_many_waves_are_right_and_give_the_same_bits(case):
 
 @each
 def test_no_input_is_read_before_the_kernel_that_writes_it_has_ended(case, late_copy):
-    problem = case.problem
-    config = replace(case.config, early_b=False, prefetch_b=problem.experts == 1)
+    problem, config = case.problem, replace(case.config, early_b=False)
     made, kernel = operands_of(problem, 0), build_and_load(BACKENDS["cuda"], config, problem.family, CACHE)
     run(kernel, call := made.call(problem, config.launch_arguments))  # so that the next launch is quick
     for name in made.values:

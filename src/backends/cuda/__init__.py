@@ -26,6 +26,5 @@ CUDA = Backend(
     carry_over=space.carry_over,
     needs_padding=validity.needs_padding,
     padded=space.padded,
-    unpromised=space.unpromised,
     tools=(NVRTC.version,),
 )

@@ -28,7 +28,6 @@ class CudaConfig:
     stream_k: bool = False
     early_launch: bool = False
     early_b: bool = False
-    prefetch_b: bool = False
 
     @property
     def name(self) -> str:
@@ -41,7 +40,6 @@ class CudaConfig:
             self.stream_k and "stream",
             self.early_launch and "early",
             self.early_b and "earlyb",
-            self.prefetch_b and "prefetch",
         )
         return "_".join(part for part in parts if part)
 
@@ -56,12 +54,12 @@ class CudaConfig:
 
     @property
     def launch_arguments(self) -> tuple[int, ...]:
-        return int(self.early_launch), int(self.early_b), int(self.prefetch_b)
+        return int(self.early_launch), int(self.early_b)
 
 
 @lru_cache(maxsize=2**16)  # a sweep asks for each of its rows
 def _with_default_launch(config: CudaConfig) -> CudaConfig:
-    return replace(config, early_launch=False, early_b=False, prefetch_b=False)
+    return replace(config, early_launch=False, early_b=False)
 
 
 FORM = ConfigForm(CudaConfig, CHOICES)

@@ -22,7 +22,6 @@ DEVICE void set_up(const Parameters& p, const Smem& smem, const Block& block) {
 #pragma unroll
   for (int buffer = 0; buffer < kStagesResidual * kConsumers * kStoreBuffers; ++buffer)
     barrier_init(smem.c_arrived(buffer), 1);
-  if constexpr (kMayPrefetchB) barrier_init(smem.wait_over(), 1);
   publish_barriers();
 }
 

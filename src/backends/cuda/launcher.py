@@ -133,7 +133,6 @@ def plan(c: CudaConfig, family: Family, call: Call) -> Launch | None:
         "stage_load_bytes": of_a.stage_bytes + of_b.stage_bytes,
         "early_launch": call.arguments[0],
         "early_b": call.arguments[1] and not workspace.copies[1],
-        "prefetch_b": call.arguments[2] and not workspace.copies[1],
         "addend": addend,
         "rows": rows,
         "columns": columns,

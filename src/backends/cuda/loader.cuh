@@ -2,7 +2,7 @@
 namespace gemmpick {
 
 // The blocks that share an operand's tile each load a slice of it for all: some of the lines that TMA reads.
-template <bool of_rows, bool into_l2 = false>
+template <bool of_rows>
 DEVICE void load_operand(const Parameters& p, const Smem& smem, const Block& block, Tile tile, u32 stage,
                          u32 step) {
   constexpr bool kIsB = of_rows == kSwap, kCodes = kIsB && kUnpacks, kPaired = kIsB && kGated;
@@ -30,24 +30,10 @@ DEVICE void load_operand(const Parameters& p, const Smem& smem, const Block& blo
       // A gated B's map runs along K, eight lines, gate or up, and then the eights.
       const Coordinates at =
           kPaired ? Coordinates{x, 0, 0, y / 16, tile.matrix} : Coordinates{x, y, tile.matrix};
-      if constexpr (into_l2)
-        tma_prefetch<kDimensions>(map, at);
-      else
-        tma_load<kDimensions, (kSharers > 1)>(first + strip * kLines * kLineBytes, map, at, smem.full(stage),
-                                              ranks);
+      tma_load<kDimensions, (kSharers > 1)>(first + strip * kLines * kLineBytes, map, at, smem.full(stage),
+                                            ranks);
     }
   }
-}
-
-// While earlier kernels hold the loader up, an idle thread asks L2 for the first stages of B. That is safe
-// whatever they write. It stops when the loader starts, whose first loads of A must not queue behind it.
-DEVICE void prefetch_b(const Parameters& p, const Smem& smem, const Block& whole) {
-  const Scheduler scheduler(p, smem);
-  const Tile tile = scheduler.tile(p, whole);
-  const Block block = scheduler.share(p, whole);
-#pragma unroll 1
-  for (u32 step = 0; step < min(block.steps, kStages) && !has_passed(smem.wait_over(), 0); ++step)
-    load_operand<kSwap, true>(p, smem, block, tile, step, step);
 }
 
 // All copiers run this together, and the one that `leads` also drives TMA.
@@ -74,7 +60,6 @@ DEVICE void produce(const Parameters& p, const Smem& smem, const Block& whole, b
   // Every write to D follows a load that follows this. Releasing only now keeps to two kernels in flight.
   wait_for_earlier_kernels();
   if (p.early_launch) release_next_kernel();
-  if (kMayPrefetchB && leads) barrier_arrive(smem.wait_over());
   Cursor at;
   while (true) {
     copies.start(p, tile);

@@ -32,8 +32,6 @@ DEVICE void consume(const Parameters& p, const Smem& smem, const Block& block, u
     if (kOutputN >= 64) prefetch_map(p.output[0]);
     if (kOutputN % 64) prefetch_map(p.output[1]);
   }
-  if (kMayPrefetchB && warp == 0 && p.prefetch_b && elect_one()) prefetch_b(p, smem, block);
-  __syncwarp();
   // These threads read the bias, the scales and C for themselves.
   if constexpr (kBias || kResidual || (kScaling != UNSCALED && kScaling != BLOCK)) wait_for_earlier_kernels();
   Cursor at;

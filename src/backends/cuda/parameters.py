@@ -119,7 +119,6 @@ def parameters(config: CudaConfig, family: Family) -> Record:
         Member("float", "alpha"),
         Member("float", "beta"),
         Member("u32", "matrix_tiles", "the cluster tiles of one product of the batch"),
-        Member("u32", "prefetch_b"),
         Member(
             "TensorMap",
             "output",

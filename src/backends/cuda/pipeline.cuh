@@ -17,7 +17,6 @@ constexpr int kTileWarpgroups = kSchedule == PINGPONG ? 1 : kConsumers;  // that
 constexpr int kRowBlocks = kTileM / 64 / kTileWarpgroups;                // of 64 rows, in each of those
 constexpr int kConsumerThreads = 128 * kConsumers;
 constexpr bool kTakeTurns = kSchedule == PINGPONG;
-constexpr bool kMayPrefetchB = !kGrouped && (kSplitK == 1 || kStages < kMostStages);
 
 using Accumulators = float[kRowBlocks][kTileN / 2];
 
@@ -42,7 +41,6 @@ struct Smem {
   DEVICE u32 empty(u32 stage) const { return full(kStages + stage); }
   DEVICE u32 parts_arrived() const { return full(2 * kStages); }
   DEVICE u32 c_arrived(u32 buffer) const { return full(2 * kStages + 1 + buffer); }
-  DEVICE u32 wait_over() const { return full(2 * kStages + (kSplitK > 1)); }  // in a place that is free
 };
 
 // A place in the ring of stages.

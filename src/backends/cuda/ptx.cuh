@@ -70,15 +70,6 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
       : "memory");
 }
 
-DEVICE bool has_passed(u32 barrier, u32 parity) {
-  u32 passed;
-  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
-               : "=r"(passed)
-               : "r"(barrier), "r"(parity)
-               : "memory");
-  return passed;
-}
-
 // The tensor memory accelerator. `x` is the contiguous coordinate.
 DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -110,19 +101,15 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier, 
 }
 #undef TMA_ASM
 #undef TMA_LOAD
-#define TMA_PREFETCH(rank, coordinates)                                                                \
-  if constexpr (dimensions == rank)                                                                    \
-    asm volatile("cp.async.bulk.prefetch.tensor." #rank "d.L2.global [%0, {" coordinates "}];" ::"l"(&map), \
-                 "r"(at.of[0]), "r"(at.of[1]), "r"(at.of[2]), "r"(at.of[3]), "r"(at.of[4]));
-template <int dimensions>
-DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
-  TMA_PREFETCH(2, "%1, %2")
-  TMA_PREFETCH(3, "%1, %2, %3")
-  TMA_PREFETCH(4, "%1, %2, %3, %4")
-  TMA_PREFETCH(5, "%1, %2, %3, %4, %5")
-}
-#undef TMA_PREFETCH
 // A batched map has the batch as its third coordinate.
+template <bool batched>
+DEVICE void tma_prefetch(const TensorMap& map, int x, int y, int z) {
+  if constexpr (batched)
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y),
+                 "r"(z));
+  else
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y));
+}
 template <bool batched>
 DEVICE void tma_store(const TensorMap& map, int x, int y, int z, u32 from) {
   if constexpr (batched)

@@ -13,7 +13,7 @@ from .config import CudaConfig
 from .launcher import alignments
 from .parameters import COPY, parameters, prefetches
 from .problems import size_steps
-from .resources import MAX_STAGES, MOST_EXPERTS, layout_of
+from .resources import MOST_EXPERTS, layout_of
 from .workspace import ARRIVAL_BYTES, LEAST_PART_STEPS, MOST_PARTS, MOST_SMS
 
 _HERE = Path(__file__).parent
@@ -54,7 +54,7 @@ def _text(symbol: str, config: CudaConfig, family: Family) -> str:
             "zeros": family.zero_points,
         },
         constants={name: getattr(config, name) for name in _SHAPE}
-        | {"input_bytes": family.in_bytes, "most_experts": MOST_EXPERTS, "most_stages": MAX_STAGES}
+        | {"input_bytes": family.in_bytes, "most_experts": MOST_EXPERTS}
         | {"group_size": max(family.group_size or 0, 0)}
         | placed,
     )

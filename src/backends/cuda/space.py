@@ -11,7 +11,7 @@ from ..columns import cross, every_depth
 from .config import CHOICES, FORM, PINGPONG, PLAIN, TMA, CudaConfig
 from .problems import is_plain
 from .resources import layout_of, max_stages
-from .validity import CLUSTER_SIDES, DEPTH_BYTES, PORTABLE_CLUSTER, TILE_M, TILE_N, may_prefetch, valid
+from .validity import CLUSTER_SIDES, DEPTH_BYTES, PORTABLE_CLUSTER, TILE_M, TILE_N, valid
 
 
 def kernels(family: Family) -> Columns:
@@ -29,7 +29,6 @@ def kernels(family: Family) -> Columns:
         "stages": (2,),
         "early_launch": (0,),
         "early_b": (0,),
-        "prefetch_b": (0,),
     }
     shallow = cross({"tile_m": np.array(TILE_M)}, axes)
     shallow = take(shallow, valid(shallow, family))
@@ -39,13 +38,8 @@ def kernels(family: Family) -> Columns:
     return every_depth(shallow, max_stages(shallow, family))
 
 
-def launches(columns: Columns, family: Family) -> Columns:
-    every = cross(columns, dict.fromkeys(("early_launch", "early_b", "prefetch_b"), (0, 1)))
-    return take(every, may_prefetch(every, family))
-
-
-def unpromised(config: CudaConfig) -> CudaConfig:
-    return replace(config, early_b=False, prefetch_b=True) if config.early_b else config
+def launches(columns: Columns, _: Family) -> Columns:
+    return cross(columns, {"early_launch": (0, 1), "early_b": (0, 1)})
 
 
 def carry_over(config: CudaConfig, source: Family, target: Family, _sm_count: int) -> list[CudaConfig]:

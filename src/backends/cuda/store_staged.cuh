@@ -66,8 +66,8 @@ DEVICE void start_residual(const Parameters& p, const Smem& smem, Tile tile, u32
       if (index < kStoreBuffers)
         fetch_residual(p, smem, tile, group, index);
       else
-        tma_prefetch<2 + kBatched>(p.output[2 * kStagesResidual + (chunk.width < 64)],
-                                   {chunk.x, chunk.y, tile.matrix});
+        tma_prefetch<kBatched>(p.output[2 * kStagesResidual + (chunk.width < 64)], chunk.x, chunk.y,
+                               tile.matrix);
     }
   }
   __syncwarp();

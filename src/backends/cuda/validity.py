@@ -49,10 +49,6 @@ def _most_accumulators(c: Columns, family: Family) -> Array:
     return MAX_ACCUMULATORS[consumers(c)] - (consumers(c) == 2) * (loader_registers(c, family) - 24) // 2
 
 
-def may_prefetch(c: Columns, family: Family) -> Array:
-    return (c["prefetch_b"] == 0) | (c["early_b"] == 0) & (not family.grouped)
-
-
 RULES = (
     Rule(
         "tile_m",
@@ -135,11 +131,6 @@ RULES = (
         "copy_a",
         "only a column-major A is copied",
         lambda c, family: (c["copy_a"] == 0) | (family.layout[0] == "N"),
-    ),
-    Rule(
-        "prefetch_b",
-        "it stands in for early_b, and a kernel does not know which expert it needs until its wait is over",
-        may_prefetch,
     ),
     Rule(
         "staged_type",

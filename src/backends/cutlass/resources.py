@@ -87,7 +87,6 @@ def hardware(c: Columns, family: Family) -> Hardware:
         early_launch=c["early_launch"] != 0,
         cluster_k=np.ones_like(c["tile_m"]),
         early_b=never,
-        needs_constant_b=never,
         reads_in_place=~never,
         pads=never,
         bounded_grid=persistent,

@@ -30,7 +30,7 @@ _RESOURCES = (
     "log_tile_along_m", "log_tile_along_n", "log_cluster_along_m", "log_cluster_along_n", "smem_share",
     "log_blocks_per_sm", "shares_sm", "accumulator_share", "log_bytes_in_flight", "log_step_us",
     "log_tile_intensity", "log_store_width", "clustered", "usable_sm_share",
-    "tile_m_strided", "tile_n_strided", "pads", "cuts_last_wave", "b_into_l2",
+    "tile_m_strided", "tile_n_strided", "pads", "cuts_last_wave",
 )  # fmt: skip
 _AMOUNTS = (
     "floor_us", "intensity", "footprint_over_l2", "batch", "a_alignment", "b_alignment", "d_alignment",
@@ -157,7 +157,6 @@ class Extractor:
             *h.pair(np.full(len(h), family.layout[0] == "N"), np.full(len(h), family.layout[1] == "T")),
             h.pads,
             h.cuts_last_wave,
-            h.early_b & ~h.needs_constant_b,
         )
         self.of_kernels = np.array([*config, *resources], dtype=np.float32)
 

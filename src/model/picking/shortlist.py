@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...backends import BACKENDS
 from ...backends.base import Array, Config
 from ...gemm.gpu import Gpu, gpu_named
 from ...gemm.problem import Family, plainest_problem
@@ -154,8 +153,6 @@ def shortlist_of(source: Source, kind: Kind) -> Shortlist | None:
     gpu, family = gpu_named(kind.setting.gpu), kind.setting.family
     listed = carried_over(source.catalogue.shortlist(kind.m_range), source.setting.family, family, gpu)
     listed = [(place, config) for place, config in listed if config.backend in kind.backends]
-    if not (kind.constant_b or source.model.format_1):
-        listed = [(place, BACKENDS[config.backend].unpromised(config)) for place, config in listed]
     listed = padded_as_needed(listed, family, kind.padding)
     promised = replace(plainest_problem(family), constant_b=kind.constant_b)
     candidates = Candidates([config for _, config in listed])

@@ -89,7 +89,7 @@ def search(
     launches = backend.launches(take(kernels, rows), family)
     hardware = backend.hardware(launches, family)
     scores = fitting(launches, hardware, score_all(hardware, sizes, gpu, family, score))
-    scores[hardware.early_b & (hardware.needs_constant_b != loads_b_early(problem))] = np.inf
+    scores[hardware.early_b & (not loads_b_early(problem))] = np.inf
     return list(backend.from_columns(take(launches, _lowest(scores, count))))
 
 
