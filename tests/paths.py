@@ -81,6 +81,7 @@ CASES = [
     case((64, 96, 64), (400, 200, 136), STAGED, PINGPONG, WIDE, experts=3, layout="TT"),
     case((128, 72, 128), (300, 272, 144), STAGED, SWAP, COOPERATIVE, **ROW, **GATHER, epilogue="bias_swiglu"),
     case((128, 128, 128), (500, 256, 272), STAGED, PINGPONG, **BLOCK, **GATHER, epilogue="swiglu"),
+    case((128, 64, 128), (204, 144, 400), STAGED, SWAP, COOPERATIVE, WIDE, **BLOCK, experts=3),
     case((64, 8, 128), (9, 64, 200), SWAP, experts=512, gather=True, epilogue="swiglu"),
     # 4-bit weights.
     case((64, 8, 256), (3, 144, 1152), SWAP, SPLIT, EARLY, **INT4, epilogue="bias"),

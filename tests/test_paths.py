@@ -89,8 +89,11 @@ def test_offsets_and_rows_that_make_no_sense_write_only_inside_d(machine, case):
         assert not d[: written * p.ldd].isnan().any() and d[written * p.ldd :].isnan().all()
 
 
-@each(lambda problem: problem.scaling == "block", step=2)
-def test_block_scales_may_lie_along_m_and_n(machine, case):
+@each(lambda problem: problem.scaling == "block")
+@pytest.mark.parametrize("multiple", [1, 4])  # TMA loads whole pieces of four scales
+def test_block_scales_may_lie_along_m_and_n(machine, case, multiple):
+    m, *others = case.sizes
+    case = case._replace(sizes=(m + -m % multiple, *others))
     made = operands_of(case.problem, machine.device)
     of_a, of_b = made.values["scale_a"][0].T.contiguous(), made.values["scale_b"].contiguous()
     strides_a, strides_b = (c_int64 * 2)(*of_a.stride()[::-1]), (c_int64 * 3)(*of_b.stride()[::-1])

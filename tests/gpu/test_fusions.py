@@ -57,7 +57,7 @@ def test_transformers_models_are_fused(kind):
     pytest.importorskip("transformers")
     model = Decoder(kind).to(DEVICE, torch.bfloat16)
     ran = check(model, torch.compile(model, fullgraph=True), [torch.randint(256, (2, 5), device=DEVICE)])
-    assert ran["residual_norm"] == 4 and sum(ran.values()) == 10
+    assert (ran["residual_norm"], sum(ran.values())) == (4, 10), "\n".join(map(str, runtime.usage()))
 
 
 def test_fp8_is_gated():

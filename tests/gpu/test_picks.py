@@ -10,6 +10,7 @@ from paths import mistakes, operands_of
 from products import CACHE, Product, build_all
 
 import gemmpick
+from gemmpick.autotuner.timing.devices import find_devices
 from gemmpick.backends import BACKENDS, able_backends, can_take
 from gemmpick.backends.build import build_and_load
 from gemmpick.backends.launch import run
@@ -181,7 +182,8 @@ def test_cutlass_writes_an_output_of_more_than_2_to_the_31_elements():
 
 
 def test_tune_gives_the_service_a_measured_pick(tmp_path):
-    gemmpick_command("tune", 24, 1536, 1536, "--backends", "cuda", "--db", tmp_path / "tuned.db")
-    selection = gemmpick.select(24, 1536, 1536, db=tmp_path / "tuned.db", top_k=8)
+    gpu, db = find_devices()[0].gpu, tmp_path / "tuned.db"
+    gemmpick_command("tune", 24, 1536, 1536, "--backends", "cuda", "--gpu", gpu, "--db", db)
+    selection = gemmpick.select(24, 1536, 1536, gpu=gpu, db=db, top_k=8)
     assert {pick.source for pick in (selection.best, *selection.alternatives)} == {"measured"}
     assert selection.warnings == ()

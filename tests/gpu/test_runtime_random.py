@@ -17,10 +17,13 @@ from gemmpick.runtime import devices  # noqa: E402
 
 pytestmark = pytest.mark.gpu
 ANY_LOSS = 1e6  # so that a kind's built kernels serve all its problems
+TOTAL = int(os.environ.get("GEMMPICK_RANDOM_PROBLEMS", 240))
+PARTS = max(TOTAL // 320, 1)  # which `pytest -n` can run side by side
 
 
-def test_random_problems_are_right(tmp_path):
-    kinds = list(drawn_kinds(int(os.environ.get("GEMMPICK_RANDOM_PROBLEMS", 240))))
+@pytest.mark.parametrize("part", range(PARTS))
+def test_random_problems_are_right(tmp_path, part):
+    kinds = list(drawn_kinds(TOTAL))[part::PARTS]
     ends = (choose(kind, key=lambda problem: problem.m) for kind in kinds for choose in (min, max))
     (file := tmp_path / "ends.jsonl").write_text("".join(json.dumps(asdict(each)) + "\n" for each in ends))
     options = "--gpu", devices.gpu_of(torch.device("cuda", 0)).name, "--backends", FASTEST_BACKEND

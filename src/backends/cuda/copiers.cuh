@@ -18,6 +18,7 @@ constexpr int kScaleRounds = rounds_for(kTileOfA);
 
 struct BlockScales {
   const float *of_a[kScaleRounds], *of_b;
+  u32 line_bytes;  // of A's, if they lie so that TMA can load them, which disturbs wgmma less
 
   DEVICE void start(const Parameters& p, Tile tile) {
 #pragma unroll
@@ -28,6 +29,10 @@ struct BlockScales {
           real ? (kSwap ? p.column_scales : p.row_scales) + 1ll * index_in_a(p, along_m) * p.scale_a_step_m
                : nullptr;
     }
+    const int rows = min(kTileOfA, (kSwap ? p.columns : p.rows) - tile.along_m());
+    const u32 first = u64(kSwap ? p.column_scales : p.row_scales) / 4 + tile.along_m();
+    const bool is_line = !kGather && kTileOfA > 32 && p.scale_a_step_m == 1 && tile.along_m() < tile.m_end(p);
+    line_bytes = is_line && (first | rows | p.scale_a_step_k) % 4 == 0 ? 4 * rows : 0;
     const int along_n =
         tile.along_n() + (kGated ? copier() / 2 * 2 * kScaleSpan + copier() % 2 * 8 : copier() * kScaleSpan);
     const long long offset = 1ll * tile.matrix * p.scale_b_step_expert +
@@ -41,9 +46,14 @@ struct BlockScales {
     for (int box = 0; box < kBoxes; ++box) {
       const long long block = min(depth + box * kBoxK, p.k - 1) / kScaleBlock;
       const u32 to = smem.scales(stage) + box * kBoxScaleBytes + 4 * copier();
+      const long long skipped = block * p.scale_a_step_k;
+      if (line_bytes) {
+        if (copier() == 0) tma_load_line(to, of_a[0] + skipped, line_bytes, smem.full(stage));
+      } else {
 #pragma unroll
-      for (int round = 0; round < kScaleRounds; ++round)
-        if (of_a[round]) copy_async<4>(to + 4 * round * kCopyStride, of_a[round] + block * p.scale_a_step_k);
+        for (int round = 0; round < kScaleRounds; ++round)
+          if (of_a[round]) copy_async<4>(to + 4 * round * kCopyStride, of_a[round] + skipped);
+      }
       if (of_b) copy_async<4>(to + 4 * kTileOfA, of_b + block * p.scale_b_step_k);
     }
   }

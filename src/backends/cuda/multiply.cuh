@@ -17,7 +17,8 @@ struct Operands {
   }
 };
 
-// The block scales of one box and one block of rows. What a thread can hold is read while wgmma runs.
+// The block scales of one box and one block of rows. What a thread can hold is read first: a wait for it
+// between two wgmmas would leave the tensor cores idle.
 struct BoxScales {
   float along_rows[2], along_columns[kSwap ? 1 : kScalesOfB];
   u32 of_a;
@@ -85,6 +86,10 @@ struct Multiplier {
  private:
   DEVICE void add_boxes(const Operands& operands, u32 stage_scales, u32 first_row, float (&sums)[kTileN / 2],
                         int block, int first) {
+    BoxScales scales[kPartials + !kPartials];
+#pragma unroll
+    for (int box = 0; kScaling == BLOCK && box < kPartials; ++box)
+      scales[box].load(stage_scales + (first + box) * kBoxScaleBytes, first_row + 64 * block);
     pin_all(partials);
     wgmma_begin();
 #pragma unroll
@@ -95,10 +100,6 @@ struct Multiplier {
         operands.multiply<1>(partials[box], first + box, quarter, block);
     }
     wgmma_commit();
-    BoxScales scales[kPartials + !kPartials];
-#pragma unroll
-    for (int box = 0; kScaling == BLOCK && box < kPartials; ++box)
-      scales[box].load(stage_scales + (first + box) * kBoxScaleBytes, first_row + 64 * block);
     wgmma_wait<0>();
     pin_all(partials);
 #pragma unroll
