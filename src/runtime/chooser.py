@@ -163,7 +163,7 @@ class Chooser:
         return load_selector(self.settings.model, self.settings.db)
 
     def _trusted(self, problem: Problem, backends: Sequence[str]) -> tuple[str, ...]:
-        """Kernel code of which the model has no measurements has never been checked on a GPU."""
+        """Where the model has measured none of the kernel code, its pick is neither checked nor fast."""
         if not self.settings.min_gain:
             return tuple(backends)
         return tuple(name for name in backends if self._selector().sources.has_tried(name, problem))

@@ -55,7 +55,7 @@ def unpacking_pays(request: Request) -> bool:
 def _by_our_kernel(codes: Tensor, scales: Tensor, zeros: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     tensors = {"codes": codes, "scales": scales, "zeros": zeros}
     fields = weight_fields(codes, scales, zeros)
-    # It is held back with the other 4-bit kernels, until a model shows that they have run on a GPU.
+    # It is held back with the other 4-bit kernels, until a model has measured them.
     if not dispatch.chooser.may_run(Family(b_dtype=fields["b_dtype"], group_size=PACKED_DEPTH)):
         return None
     if not all(
