@@ -11,8 +11,9 @@ run: .venv/installed
 	$(BIN)/gemmpick select 4096 4096 4096
 	$(BIN)/gemmpick serve --host 127.0.0.1 --port 8000
 
+# The tests start hundreds of processes, each of which would compile torch or pandas anew without bytecode.
 test: .venv/installed-test
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
