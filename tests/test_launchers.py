@@ -232,10 +232,7 @@ def test_random_cutlass_kernels_build_as_estimated_and_cover_the_output(driver, 
 
     family, cache, builder = problem.family, BuildCache(tmp_path), replace(cutlass, source=with_stub)
     sample = random_kernels(["cutlass"], family, 12, np.random.default_rng(7), stratified=True)
-    # A large tile takes minutes to compile. benchmarks/validity.py builds hundreds.
-    sample = sorted(sample, key=lambda c: c.tile_m * c.tile_n * c.tile_k)[:2]
-    batches = (build_batch(builder, batch, family, cache) for batch in make_batches(cutlass, sample))
-    for c, build in (item for batch in batches for item in batch.items()):
+    for c, build in build_batch(builder, make_batches(cutlass, sample, size=3)[0], family, cache).items():
         estimate = cutlass.hardware(cutlass.to_columns([c]), family)
         assert (build.error, build.smem_bytes) == ("", estimate.smem_bytes.item())
         driver.serve(nvcc.load_library(cache.library(build)))
