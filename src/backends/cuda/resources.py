@@ -23,7 +23,7 @@ MAX_ACCUMULATORS = np.array([0, 208, 208, 96])
 _ACCUMULATORS_IN_EVEN_SHARE = 128
 SPARE_REGISTERS = 4  # beside the most accumulators
 _EXPONENTIAL_ACTIVATIONS = ("gelu", "silu", "clamped")
-_LEAST_LOADER_REGISTERS = 24
+_LEAST_LOADER_REGISTERS, _BUSY_LOADER_REGISTERS = 24, 40
 
 
 def consumers(c: Columns) -> Array:
@@ -70,8 +70,9 @@ def loader_registers(c: Columns, family: Family) -> Array:
     busy = family.grouped or family.unpacks_b or family.scaling == "block"
     # Strips and parts of K need a few more than the least, which all but the fullest consumers can spare.
     wants = (c["stream_k"] != 0) | (family.layout != "TN")
-    gets = wants & (all_sums(c, family) + fusion_registers(c, family) <= 200)
-    return np.where(busy | gets, 56 if family.gather else 40, _LEAST_LOADER_REGISTERS)
+    room = MAX_ACCUMULATORS[2] - (_BUSY_LOADER_REGISTERS - _LEAST_LOADER_REGISTERS) // 2
+    gets = wants & (all_sums(c, family) + fusion_registers(c, family) <= room)
+    return np.where(busy | gets, 56 if family.gather else _BUSY_LOADER_REGISTERS, _LEAST_LOADER_REGISTERS)
 
 
 def fusion_registers(c: Columns, family: Family) -> Array:
@@ -200,8 +201,9 @@ def spills(c: Columns, family: Family) -> Array:
     cramped = family.unpacks_b & (consumers(c) == 2) & (spare < 44)
     # Taking turns, a consumer holds its place among the tiles through an epilogue that is already full.
     is_full = family.grouped and (family.unpacks_b or (family.gather and family.promotes_sums))
-    crowded = (c["schedule"] == PINGPONG) & (kept > 0) & (is_full | (c["stream_k"] * family.out_bytes == 4))
-    crowded |= (c["stream_k"] != 0) & (kept == _LEAST_LOADER_REGISTERS)
+    streams = c["stream_k"] != 0
+    crowded = (c["schedule"] == PINGPONG) & (kept > 0) & (is_full | streams & (family.out_bytes == 4))
+    crowded |= streams & (kept == _LEAST_LOADER_REGISTERS)
     return (c["split_k"] == 1) & (spare < needed) | cramped | crowded
 
 
