@@ -131,9 +131,14 @@ MIXES = {
     "waves": (12, {"last_wave": 0.4, "gradient": 0.25, "usual": 0.15, "medium": 0.1, "deep": 0.1}),
 }
 SKEWED_ONE_IN = 3
-# The part `stale` times stored items again: kernels that copy A, whose timings are of another copy kernel.
-# Each setting has the longest product in µs that is worth it.
-STALE = {"nt": 1000, "nn": 1000, "batched_nt": 1000}
+# The part `stale` times stored items again: kernels that copy A, since the copy was rewritten, and Triton's
+# for fp32, which now round their inputs. Each setting has the longest product in µs that is worth it.
+STALE = {
+    "nt": 1000,
+    "nn": 1000,
+    "batched_nt": 1000,
+    **dict.fromkeys(("fp32", "fp32_tt", "fp32_nt", "fp32_nn"), 100),
+}
 PARTS = [*FIRST_ROUND, "stale"]
 
 app = typer.Typer(help=__doc__)
@@ -228,7 +233,8 @@ def stale(setting):
     table = table[is_ours(table) & (table["problem"].map(typical_us) <= STALE[setting])]
     codes, configs = pd.factorize(table["config"])
     copies_a = ~Candidates(list(configs)).hardware(family).reads_in_place
-    return configs_by_problem(table[copies_a[codes]])
+    rounds = np.array([config.backend == ANY and family.in_bytes == 4 for config in configs])
+    return configs_by_problem(table[(copies_a | rounds)[codes]])
 
 
 def expected_s(problem, contenders):

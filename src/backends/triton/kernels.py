@@ -51,6 +51,14 @@ def promised(value: tl.int32, ALIGNED: tl.constexpr, STEP: tl.constexpr) -> tl.i
 
 
 @triton.jit
+def rounded(x: tl.tensor) -> tl.tensor:
+    """The tensor cores would cut fp32 short to TF32, and so make every product a little too small."""
+    if x.dtype == tl.float32:
+        x = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return x
+
+
+@triton.jit
 def masked_tile(
     index: tl.int32, a: tl.tensor, b: tl.tensor, d: tl.tensor, addend: tl.tensor,
     m: tl.int32, n: tl.int32, k: tl.int32, band_rows: tl.int32, lda: tl.int32, ldb: tl.int32, ldd: tl.int32,
@@ -89,7 +97,7 @@ def masked_tile(
         real_depths = depths < depth - step * TILE_K
         x = tl.load(a_tile, real_rows & real_depths[None, :], 0.0)
         y = tl.load(b_tile, real_depths[:, None] & real_columns, 0.0)
-        sums = tl.dot(x, y, sums)
+        sums = tl.dot(rounded(x), rounded(y), sums)
         a_tile += a_step
         b_tile += b_step
     d_pitch = promised(ldd, ALIGNED_OUTPUT, STEP).to(tl.int64)
