@@ -1,5 +1,7 @@
 """The families and GPUs that the training rounds measure, by the names of their data's folders."""
 
+from functools import cache
+
 from gemmpick.autotuner.registry.datasets import DATASETS, REFERENCE_SUITE
 from gemmpick.gemm.request import parse_request
 
@@ -62,3 +64,10 @@ SUITES = [REFERENCE_SUITE, *sorted((DATASETS / "suites").glob("*.csv"))]
 
 def request_of(name):
     return parse_request({"m": 64, "n": 64, "k": 64, **SETTINGS[name]})
+
+
+@cache
+def setting_of(gpu, family):
+    """The setting of that family on that GPU, or else the family's first, whose folder they then share."""
+    alike = [name for name in SETTINGS if request_of(name).problem.family == family]
+    return next((name for name in alike if request_of(name).gpu.name == gpu), alike[0])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import typer
-from settings import FAMILY_DATA, SETTINGS, SUITES, request_of
+from settings import FAMILY_DATA, SETTINGS, SUITES, request_of, setting_of
 
 from gemmpick.api import load_selector
 from gemmpick.autotuner.records import OK, SCREEN, SKEWED, SWEEP, launches_per_graph, typical_us
@@ -199,7 +199,8 @@ def held_out(family):
 
 
 def items_of(table):
-    return zip(table["problem"], table["config"], table["protocol"].str.startswith(SKEWED.kind), strict=True)
+    skewed = table["protocol"].str.startswith(SKEWED.kind)
+    return zip(table["gpu"], table["problem"], table["config"], skewed, strict=True)
 
 
 def explored(selector, share, scale, random):
@@ -317,18 +318,17 @@ def plan(db: Path, seed: int = 0, scale: float = 1.0, parts: str = "long,short,o
 def store(dbs: list[Path], name: str = typer.Option(help="Of the plain family's new file.")):
     """Takes registries, or their exports. A new timing replaces a stored one of the same item."""
     table = read_measurements(dbs)
-    families = table["problem"].map(lambda problem: problem.family.name)
-    for each in SETTINGS:
-        request = request_of(each)
-        rows = table[(table["gpu"] == request.gpu.name) & (families == request.problem.family.name)]
+    folders = [
+        setting_of(gpu, problem.family) for gpu, problem in zip(table["gpu"], table["problem"], strict=True)
+    ]
+    for each, rows in table.groupby(np.array(folders)):
         path = TRAINING_DATA / f"{name}.parquet" if each == "plain" else FAMILY_DATA / each / "train.parquet"
-        if len(rows):
-            path.parent.mkdir(exist_ok=True)
-            if path.exists():
-                old, new = read_measurements([path]), set(items_of(rows[rows["status"] == OK]))
-                replaced = np.array([item in new for item in items_of(old)]) & is_ours(old)
-                rows = pd.concat([old[~replaced], rows])
-            export_table(rows, path)
+        path.parent.mkdir(exist_ok=True)
+        if path.exists():
+            old, new = read_measurements([path]), set(items_of(rows[rows["status"] == OK]))
+            replaced = np.array([item in new for item in items_of(old)]) & is_ours(old)
+            rows = pd.concat([old[~replaced], rows])
+        export_table(rows, path)
 
 
 if __name__ == "__main__":
