@@ -1,8 +1,10 @@
 """The published speed-ups of single products.
 
-measure DIR    picks, builds, checks and times everything on an H100; `--out datasets/eval` publishes it
+measure DIR    picks, builds, checks and times everything; `--out datasets/eval` publishes it
 propose DIR    does only the picking, which needs no GPU
 table [DIR]    prints the figures, by default the published ones
+
+`--listed FILE` adds the problems of a workload file, such as DeepBench's. They stay in DIR.
 """
 
 import os
@@ -22,6 +24,7 @@ from settings import SETTINGS, request_of
 from gemmpick.api import load_selector
 from gemmpick.autotuner.registry import Registry
 from gemmpick.autotuner.registry.datasets import DATASETS, REFERENCE_SUITE
+from gemmpick.autotuner.timing.devices import find_devices
 from gemmpick.backends import BACKENDS, can_take
 from gemmpick.backends.frames import configs_by_problem
 from gemmpick.cli import evaluate
@@ -29,11 +32,14 @@ from gemmpick.eval.experiment import CUBLAS, MAX_BUDGET, Experiment
 from gemmpick.eval.methods import standard_methods, tabulate
 from gemmpick.eval.scores import score, summarise
 from gemmpick.eval.stages import STYLES
-from gemmpick.gemm.gpu import H100_SXM
+from gemmpick.gemm.gpu import H100_SXM, gpu_named, parse_gpu
 from gemmpick.gemm.problem import make_problem, resized
 from gemmpick.gemm.request import Options, Request
+from gemmpick.planning.shape_files import read_problems
 
 PUBLISHED, HARD_SUITE = DATASETS / "eval", DATASETS / "suites/hard.csv"
+# In the order of running. The last has the kernels that take longest to build.
+EXPERIMENTS, LISTED = ("hard", "families", "sm116", "reference_constant_b", "reference"), "listed"
 FAMILIES = [
     "tt",
     "nn",
@@ -67,33 +73,36 @@ def hard():
     }
 
 
-def experiments():
-    """In the order of running. The last has the kernels that take longest to build."""
-    return {
-        "hard": (list(hard()), H100_SXM),
-        "families": ([problem for name in FAMILIES for problem in reference(name)], H100_SXM),
-        "sm116": (reference("sm116"), request_of("sm116").gpu),
-        "reference_constant_b": (reference("plain", constant_b=True), H100_SXM),
-        "reference": (reference("plain"), H100_SXM),
-    }
+def experiments_in(folder):
+    return [name for name in (*EXPERIMENTS, LISTED) if (folder / name).exists()]
 
 
 @app.command()
-def propose(folder: Path):
+def propose(
+    folder: Path, part: Annotated[str, typer.Option("--gpu")] = H100_SXM.name, listed: Path | None = None
+):
     selector = load_selector()
-    for name, (problems, gpu) in experiments().items():
+    suites = {
+        "hard": list(hard()),
+        "families": [problem for name in FAMILIES for problem in reference(name)],
+        "sm116": reference("sm116"),
+        "reference_constant_b": reference("plain", constant_b=True),
+        "reference": reference("plain"),
+    } | ({LISTED: read_problems(listed)} if listed else {})
+    for name, problems in suites.items():
         if not (folder / name).exists():
+            gpu = parse_gpu(part, SETTINGS.get(name, {}).get("sm_count"))
             methods = standard_methods([selector], problems, gpu, Options(), name == "reference", False)
             facts = {"gpu": gpu.name, "budget": 1, "backends": None, "models": [selector.model.name]}
             Experiment(folder / name).write_proposals(tabulate(methods, problems), **facts)
 
 
 @app.command()
-def measure(folder: Path, out: Path | None = None):
+def measure(folder: Path, out: Path | None = None, listed: Path | None = None):
     started, cores = time.monotonic(), os.cpu_count()
-    propose(folder)
+    propose(folder, find_devices()[0].gpu, listed)
     # The slow builds go on beside the other experiments.
-    proposals = pd.concat([Experiment(folder / name).read_proposals()[0] for name in experiments()][-2:])
+    proposals = pd.concat([Experiment(folder / name).read_proposals()[0] for name in EXPERIMENTS[-2:]])
     slow = [c.backend in BACKENDS and not BACKENDS[c.backend].quick_build for c in proposals["config"]]
     with Registry(folder / "builds.db", create=True) as registry:
         registry.add_plan("slow", configs_by_problem(proposals[slow]))
@@ -101,12 +110,12 @@ def measure(folder: Path, out: Path | None = None):
     with subprocess.Popen(
         ["nice", sys.executable, "-m", "gemmpick.cli", *building, registry.path]
     ) as builder:
-        for name in experiments():
+        for name in experiments_in(folder):
             if name.startswith("reference"):
                 builder.wait()
             evaluate.run(folder / name, max(cores - 2, 1))
             print(f"{name}: done after {time.monotonic() - started:.0f} s", flush=True)
-            if out:
+            if out and name != LISTED:
                 shutil.copytree(
                     folder / name, out / name, ignore=shutil.ignore_patterns("*.db*"), dirs_exist_ok=True
                 )
@@ -147,8 +156,9 @@ def _summary(rows):
 def table(folder: Annotated[Path, typer.Argument()] = PUBLISHED):
     names = {request_of(name).problem.family: name for name in reversed(SETTINGS)}
     parts, kinds = [], hard()
-    for name, (_, gpu) in experiments().items():
+    for name in experiments_in(folder):
         rows = _gains(scores := score(Experiment(folder / name)))
+        gpu = gpu_named(scores.facts["gpu"])
         selections = load_selector().select_many([Request(each, gpu, Options()) for each in rows["problem"]])
         promised = [each.predicted_cublas_us for each in selections] / rows["predicted_us"]
         rows["gain error"] = np.exp(np.log(promised / rows["default us"]).abs())
