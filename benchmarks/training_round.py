@@ -1,7 +1,7 @@
-"""A round of training data for the shipped model, on an H100. `gemmpick schedule` runs the plans.
+"""A round of training data for the shipped model. `gemmpick schedule` runs the plans, on an H100 or an H200.
 
-first DIR    plans for the kernels that the shipped model has not measured: a registry for each part
-plan DB      plans for the families that it has, which lean on it
+first DIR    plans that explore kernels of which the model knows little: a registry for each part
+plan DB      plans that lean on the model
 store DB...  adds the timings to datasets/, for `make model`
 """
 
@@ -131,14 +131,8 @@ MIXES = {
     "waves": (12, {"last_wave": 0.4, "gradient": 0.25, "usual": 0.15, "medium": 0.1, "deep": 0.1}),
 }
 SKEWED_ONE_IN = 3
-# The part `stale` times stored items again: kernels that copy A, since the copy was rewritten, and Triton's
-# for fp32, which now round their inputs. Each setting has the longest product in µs that is worth it.
-STALE = {
-    "nt": 1000,
-    "nn": 1000,
-    "batched_nt": 1000,
-    **dict.fromkeys(("fp32", "fp32_tt", "fp32_nt", "fp32_nn"), 100),
-}
+# The part `stale` times the H100's kernels that copy A again, since their stored times are of another copy.
+STALE, LONGEST_STALE_US = ("nt", "nn", "batched_nt"), 1000
 PARTS = [*FIRST_ROUND, "stale"]
 
 app = typer.Typer(help=__doc__)
@@ -231,11 +225,11 @@ def stale(setting):
         read_measurements([FAMILY_DATA / setting / "train.parquet"]),
         request_of(setting).problem.family,
     )
-    table = table[is_ours(table) & (table["problem"].map(typical_us) <= STALE[setting])]
+    is_short = table["problem"].map(typical_us) <= LONGEST_STALE_US
+    table = table[is_ours(table) & is_short & (table["gpu"] == H100_SXM.name)]
     codes, configs = pd.factorize(table["config"])
     copies_a = ~Candidates(list(configs)).hardware(family).reads_in_place
-    rounds = np.array([config.backend == ANY and family.in_bytes == 4 for config in configs])
-    return configs_by_problem(table[(copies_a | rounds)[codes]])
+    return configs_by_problem(table[copies_a[codes]])
 
 
 def expected_s(problem, contenders):

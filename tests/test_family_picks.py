@@ -60,7 +60,7 @@ def test_a_measured_family_gets_its_own_catalogue_and_no_warning(setting):
     ("fields", "lender"),
     [
         ({"dtype": "fp8", "epilogue": "bias"}, "fp8_e4m3_TN_bf16_none_tensor"),
-        ({"dtype": "fp32", "layout": "NT", "epilogue": "bias", "backends": ["triton"]}, "fp32_NT_fp32_none"),
+        ({"dtype": "fp32", "layout": "NT", "epilogue": "bias", "gpu": "h200"}, "fp32_NT_fp32_none"),
         ({"epilogue": "bias_silu"}, "bf16_TN_bf16_bias_gelu"),
         ({"layout": "NN", "batch": 2}, "bf16_NN_bf16_none"),
         ({"layout": "TT", "backends": ["cutlass"]}, "bf16_TN_bf16_none"),
@@ -202,7 +202,7 @@ def test_fine_tuning_lowers_the_held_out_regret():
 
 def test_adapt_says_so_when_nothing_could_be_timed(tmp_path):
     pytest.importorskip("torch")
-    options = ["--minutes", 0.05, "--dtype", "fp8", "--replay", DATASETS / "families/tt/train.parquet"]
+    options = ["--minutes", 0.05, "--dtype", "fp8", "--replay", DATASETS / "families/batched/train.parquet"]
     assert "no timings" in gemmpick_command("adapt", *options, cwd=tmp_path, status=1)
     assert not (tmp_path / "model.npz").exists()
 

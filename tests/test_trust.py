@@ -72,10 +72,11 @@ def test_no_pick_spills(selections):
         assert not Candidates([selection.best.config]).spill(selection.problem.family).any()
 
 
+@pytest.mark.parametrize("gpu", ["h100-sxm", "h200"])
 @pytest.mark.parametrize("layout", ["TN", "TT", "NT"])
 @pytest.mark.parametrize("sizes", [(16384,) * 3, (32768, 57344, 8192), (2**17,) * 3, (8192, 8192, 2**20)])
-def test_past_the_data_both_sides_run_at_the_sustained_rate(sizes, layout):
-    selection = gemmpick.select(*sizes, layout=layout)
+def test_past_the_data_both_sides_run_at_the_sustained_rate(sizes, layout, gpu):
+    selection = gemmpick.select(*sizes, layout=layout, gpu=gpu)
     for us in selection.best.predicted_us, selection.predicted_cublas_us:
         assert 600e6 < 2 * np.prod(sizes, dtype=float) / us < 820e6
     assert 0.9 < selection.predicted_cublas_us / selection.best.predicted_us < 1.12

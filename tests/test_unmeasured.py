@@ -176,7 +176,8 @@ def test_kernels_that_pad_are_a_last_resort_and_never_serve_aligned_rows():
 
 
 @pytest.mark.parametrize("layout", ["TT", "NN", "NT"])
-def test_an_unmeasured_kernel_never_displaces_a_measured_one(layout):
+def test_an_unmeasured_kernel_never_displaces_a_measured_one(layout, monkeypatch):
+    monkeypatch.setattr(Sources, "_is_proven", lambda _, trait, backend: backend == "triton")
     free, forced = (
         select(512, 1280, 5120, dtype="fp32", layout=layout, backends=b) for b in (None, ["cuda"])
     )

@@ -29,6 +29,7 @@ _REDUCTION_STEP_US = 0.7  # parts of K are added one after another, through glob
 _CLUSTER_SUM_US = 0.3  # parts of K that are sent within a cluster arrive together
 _COPY_US = 1.5  # one more kernel in the chain, which loads once and stores once
 _STREAM_K_MIN_STEPS = 8  # CUTLASS gives no block a shorter piece of K
+MOST_CUT_WAVES = 8  # after more, cutting the last one has not been measured to gain anything
 _LAST_WAVE_PARTS = 16
 _UNPACK_CYCLES = 26  # for a warpgroup to widen the 4-bit weights of one wgmma
 _SWAPPED_SCALES_COST = 0.2  # block scales of A along tile_n differ for every pair of a thread's sums
@@ -56,7 +57,8 @@ def cut_last_wave(tiles: Array, at_once: Array, k_steps: Array) -> tuple[Array, 
     """The full waves, the tiles that are left for the last, and the parts of K that each of those gets."""
     full = np.ceil(tiles / at_once) - 1
     left = np.clip(tiles - full * at_once, 1, at_once)
-    return full, left, np.minimum(np.floor(at_once / left), np.minimum(k_steps, _LAST_WAVE_PARTS))
+    parts = np.minimum(np.floor(at_once / left), np.minimum(k_steps, _LAST_WAVE_PARTS))
+    return full, left, np.where(full < MOST_CUT_WAVES, parts, 1)
 
 
 class Estimate(NamedTuple):

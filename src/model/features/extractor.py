@@ -13,9 +13,9 @@ import numpy as np
 
 from ...backends.base import Array, Hardware
 from ...backends.rules import TMA_ALIGNMENT_BYTES
-from ...gemm.gpu import MAX_SMEM_PER_BLOCK, Gpu
+from ...gemm.gpu import H100_SXM, MAX_SMEM_PER_BLOCK, Gpu
 from ...gemm.problem import Family
-from .estimates import BOUNDS, LAUNCH_US, Estimator
+from .estimates import BOUNDS, LAUNCH_US, MOST_CUT_WAVES, Estimator
 from .sizes import Sizes
 
 # The raw parameters. Alone they are the `structural` set, the ablation of everything else.
@@ -67,7 +67,10 @@ _FIRST_PROBLEM = len(KERNEL_FEATURES)
 _FIRST_LOGGED = _FIRST_PROBLEM + len(PROBLEM_FEATURES)
 _FIRST_SHARE = _FIRST_LOGGED + len(_LOGGED)
 _TIME_SHARES = slice(_FIRST_SHARE, _FIRST_SHARE + len(BOUNDS) + 1)  # and the epilogue's
-_STRIDE_BITS, _LIBRARY_US = map(PROBLEM_FEATURES.index, ("k_stride_bits", "log_library_us"))
+_STRIDE_BITS, _LIBRARY_US, _BALANCE = map(
+    PROBLEM_FEATURES.index, ("k_stride_bits", "log_library_us", "log_machine_balance")
+)
+_STREAM_K, _CUTS = map(KERNEL_FEATURES.index, ("stream_k", "cuts_last_wave"))
 _SQUARE_TILE = 128  # libraries fall back on it, as for rows that are not aligned
 # There cuBLASLt multiplies this many times slower, and slower still if it must load one value at a time.
 _UNALIGNED_SLOWER, _SINGLE_VALUES_SLOWER = 3.3, 7
@@ -84,6 +87,10 @@ class Features(NamedTuple):
         return Features(self.names, self.matrix[:, columns], self.log_estimate[columns])
 
 
+def _log_balance(gpu: Gpu) -> float:
+    return np.log(gpu.flops_per_sm_cycle * gpu.clock_mhz / gpu.dram_bytes_per_us)
+
+
 def _of_setting(gpu: Gpu, family: Family) -> tuple[float, ...]:
     return (
         family.in_bytes == 1,
@@ -97,7 +104,7 @@ def _of_setting(gpu: Gpu, family: Family) -> tuple[float, ...]:
         family.promotes_sums,
         family.batched or family.grouped,
         bool(gpu.sm_budget),
-        np.log(gpu.flops_per_sm_cycle * gpu.clock_mhz / gpu.dram_bytes_per_us),
+        _log_balance(gpu),
         family.fusion.is_gated,
         family.scaling == "block",
         family.scaling == "rms",
@@ -117,10 +124,11 @@ class Extractor:
 
     def __init__(self, hardware: Hardware, gpu: Gpu, family: Family) -> None:
         h, self._is_nt = hardware, family.layout == "NT"
-        self._batched = family.batched or family.grouped
+        self._batched, self._cuts = family.batched or family.grouped, h.cuts_last_wave.any()
         self.estimator = e = Estimator(hardware, gpu, family)
         self.setting = np.array(_of_setting(gpu, family), dtype=np.float32)[:, None]
         self._fixed = np.pad(self.setting, ((0, len(_ROUTING)), (0, 0)))
+        self._other_balance = _log_balance(gpu) - _log_balance(H100_SXM)
         config = (
             *np.log([h.tile_m, h.tile_n, h.tile_k * e.in_bytes / 2, h.cluster_m, h.cluster_n, h.stages]),
             h.swap_ab,
@@ -165,6 +173,10 @@ class Extractor:
         at, k = self.estimator(sizes, rows), sizes.k
         matrix = np.empty((len(FEATURES), len(at.us)), dtype=np.float32)
         matrix[:_FIRST_PROBLEM] = self.of_kernels if rows is None else self.of_kernels.take(rows, axis=1)
+        if self._cuts:  # where the cut counts for nothing, a kernel looks like the same one without it
+            idle = matrix[_CUTS] * (at.waves > MOST_CUT_WAVES)
+            matrix[_CUTS] -= idle
+            matrix[_STREAM_K] -= idle
         matrix[_FIRST_PROBLEM:_FIRST_LOGGED] = (
             self.of_problems(sizes).matrix if of_problems is None else of_problems
         )
@@ -226,6 +238,8 @@ class Extractor:
         ).reshape(len(_SIZES) + len(_PROBLEM), -1)  # fmt: skip
         matrix = np.empty((len(PROBLEM_FEATURES), varying.shape[1]), dtype=np.float32)
         matrix[: len(varying)], matrix[len(varying) :] = varying, self._fixed
+        if self._other_balance:  # the less that memory counts, the more any GPU is like the best known one
+            matrix[_BALANCE] -= self._other_balance * tensor_us / (tensor_us + dram_us)
         if e.grouped:
             matrix[-2], matrix[-1] = np.log(sizes.experts), sizes.spread / m
         amounts, stride = matrix[:_STRIDE_BITS], matrix[_STRIDE_BITS]

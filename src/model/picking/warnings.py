@@ -47,7 +47,7 @@ class Warnings:
             )
             warnings.insert(
                 0,
-                "rows that are not a multiple of 16 bytes rule out TMA: "
+                "rows that are not a multiple of 16 bytes cost a copy or slower accesses: "
                 f"padding {' and '.join(padding)} would be faster",
             )
         for name, size, (low, high) in ("M", m, self._ms), ("N", n, self._ns), ("K", k, self._ks):

@@ -32,8 +32,8 @@ from ..scout import (
 )
 from .probes import M_RANGES, any_setting, odd_sides, probes
 
-_DESCRIPTION = 32  # numbers that describe a problem
-_PROBLEM_WIDTHS, _KERNEL_WIDTHS = (96, 64, _DESCRIPTION), (128, 128, _DESCRIPTION * TERMS)
+_DESCRIPTION = 48  # numbers that describe a problem
+_PROBLEM_WIDTHS, _KERNEL_WIDTHS = (96, 64, _DESCRIPTION), (160, 160, _DESCRIPTION * TERMS)
 _PROBLEMS_PER_LESSON, _LESSONS_PER_STEP = 96, 3
 _LESSONS_PER_SETTING, _FEWEST_LESSONS = 56, 90
 _NEAR = 0.12  # a candidate matters if either network puts its log time about this close to the best
@@ -136,14 +136,14 @@ def fit_scout(model: Model, epochs: int, seed: int, initial: Scout | None) -> Sc
     def loss(batch: Array) -> Any:
         total = 0
         for lesson in map(lessons.__getitem__, batch):
-            weights = towers[1](lesson.kernels).T.reshape(_DESCRIPTION, TERMS, -1).swapaxes(0, 1)
+            weights = towers[1](lesson.kernels).T.reshape(-1, TERMS, len(lesson.kernels)).swapaxes(0, 1)
             costs = torch.exp((towers[0](lesson.problems) @ weights + lesson.typical).clamp(max=30))
             total += _loss(torch, torch.log(total_cost(costs, lesson.counts, lesson.values)), lesson)
         return total
 
     steps = epochs * count // _LESSONS_PER_STEP
     batches = random.integers(count, size=(steps, _LESSONS_PER_STEP))
-    descend(towers, loss, batches, steps, _TUNING_RATE if initial else FRESH_RATE / 2, 0.1)
+    descend(towers, loss, batches, steps, _TUNING_RATE if initial else FRESH_RATE / 4, 0.3)
     networks = (
         Network.of(*scaling, [layers_of(tower)]) for tower, scaling in zip(towers, scalings, strict=True)
     )

@@ -33,7 +33,7 @@ TRAINERS: dict[str, tuple[Callable[[Examples, Recipe, Ranker | None], Ranker], t
 }
 # cuBLASLt's time has one example for each problem, so its network is small and sees them many times.
 _CUBLAS_HIDDEN, _CUBLAS_EPOCHS, _CUBLAS_REGULARISATION = (192, 128), 5, 6.0
-_SCOUT_EPOCHS = 0.3  # both counts of epochs are for each of the ranker's
+_SCOUT_EPOCHS = 0.45  # both counts of epochs are for each of the ranker's
 
 
 def split_by_pair(table: pd.DataFrame, share: float) -> tuple[pd.DataFrame, pd.DataFrame]:
