@@ -24,6 +24,7 @@ from gemmpick.gemm.problem import make_problem
 from gemmpick.gemm.request import Options, parse_request
 from gemmpick.model.features.candidates import Candidates
 from gemmpick.model.features.estimates import Estimator
+from gemmpick.model.features.extractor import Extractor
 from gemmpick.model.features.sizes import sizes_of, tiles_per_expert
 from gemmpick.model.picking import selector
 from gemmpick.model.picking.sources import Sources
@@ -150,6 +151,15 @@ def test_a_pick_is_valid_sane_and_comes_with_a_warning(seed):
         us = route.shortlist.extractor.estimator(sizes_of(problem)).us
         assert us[route.shortlist.candidates.configs.index(selection.best.config)] < 3 * us[route.fit].min()
         assert Candidates([selection.best.config]).rejections(problem) == [""] and is_untried(selection)
+
+
+@pytest.mark.parametrize(("waves", "cuts"), [(8, 1), (9, 0)])
+def test_after_many_waves_a_kernel_that_cuts_the_last_looks_like_one_that_does_not(waves, cuts):
+    problem = make_problem(128 * (132 * (waves - 1) + 4), 256, 16384)
+    hardware = Candidates([parse_config(WIDE | {"stream_k": True})]).hardware(problem.family)
+    features = Extractor(hardware, H100_SXM, problem.family)(sizes_of(problem))
+    named = dict(zip(features.names, features.matrix.ravel(), strict=True))
+    assert (named["stream_k"], named["cuts_last_wave"], named["log_k_parts"] > 0) == (cuts,) * 3
 
 
 def test_a_shortlist_follows_the_rows_of_each_expert():
