@@ -74,7 +74,7 @@ def hard():
 
 
 def experiments_in(folder):
-    return [name for name in (*EXPERIMENTS, LISTED) if (folder / name).exists()]
+    return (*EXPERIMENTS, LISTED) if (folder / LISTED).exists() else EXPERIMENTS
 
 
 @app.command()

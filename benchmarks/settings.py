@@ -3,6 +3,7 @@
 from functools import cache
 
 from gemmpick.autotuner.registry.datasets import DATASETS, REFERENCE_SUITE
+from gemmpick.gemm.errors import GemmpickError
 from gemmpick.gemm.request import parse_request
 
 FP8 = {"dtype": "fp8_e4m3"}
@@ -70,4 +71,6 @@ def request_of(name):
 def setting_of(gpu, family):
     """The setting of that family on that GPU, or else the family's first, whose folder they then share."""
     alike = [name for name in SETTINGS if request_of(name).problem.family == family]
+    if not alike:
+        raise GemmpickError(f"{family.name} has no folder in datasets/: add it to SETTINGS")
     return next((name for name in alike if request_of(name).gpu.name == gpu), alike[0])
