@@ -3,6 +3,8 @@
 first DIR    plans that explore kernels of which the model knows little: a registry for each part
 plan DB      plans that lean on the model
 store DB...  adds the timings to datasets/, for `make model`
+
+`--settings block,int4` keeps a plan to some families.
 """
 
 from itertools import compress
@@ -133,7 +135,7 @@ MIXES = {
 SKEWED_ONE_IN = 3
 # The part `stale` times the H100's kernels that copy A again, since their stored times are of another copy.
 STALE, LONGEST_STALE_US = ("nt", "nn", "batched_nt"), 1000
-PARTS = [*FIRST_ROUND, "stale"]
+PARTS, ALL = [*FIRST_ROUND, "stale"], ",".join(SETTINGS)
 
 app = typer.Typer(help=__doc__)
 
@@ -188,6 +190,20 @@ def add_plan(db, tag, items, protocol):
     print(tag, len(items), flush=True)
 
 
+def with_protocols(kind, setting, seed, items):
+    """As plans, by tag and protocol. Some of the problems with experts get skewed routing."""
+    skewed = {problem: items[problem] for problem in [p for p in items if p.experts > 1][::SKEWED_ONE_IN]}
+    even = {problem: configs for problem, configs in items.items() if problem not in skewed}
+    plans = {(f"skewed-{setting}-{seed}", SKEWED): skewed, (f"{kind}-{setting}-{seed}", SWEEP): even}
+    return {key: each for key, each in plans.items() if each}
+
+
+def named(settings):
+    if unknown := set(settings.split(",")) - set(SETTINGS):
+        raise typer.BadParameter(f"settings.py has no {', '.join(sorted(unknown))}")
+    return settings.split(",")
+
+
 def held_out(family):
     return pairs_in([*SUITES, *(sorted(EXPERT_SUITES.glob("*.csv")) if family.grouped else ())])
 
@@ -240,8 +256,8 @@ def expected_s(problem, contenders):
 
 
 @app.command()
-def first(folder: Path, seed: int = 0, scale: float = 1.0, parts: str = ",".join(PARTS)):
-    selector = load_selector()
+def first(folder: Path, seed: int = 0, scale: float = 1.0, parts: str = ",".join(PARTS), settings: str = ALL):
+    selector, wanted = load_selector(), named(settings)
     for part in parts.split(","):
         if part not in PARTS:
             raise typer.BadParameter(f"{part} is not one of {', '.join(PARTS)}")
@@ -251,12 +267,11 @@ def first(folder: Path, seed: int = 0, scale: float = 1.0, parts: str = ",".join
         for setting in STALE if part == "stale" else ():
             plans[f"stale-{setting}-{seed}", SWEEP] = stale(setting)
         for index, share in enumerate(FIRST_ROUND.get(part, ())):
-            items = explored(selector, share, scale, np.random.default_rng([seed, PARTS.index(part), index]))
-            skewed = [problem for problem in items if problem.experts > 1][::SKEWED_ONE_IN]
-            plans[f"skewed-{share.setting}-{seed}", SKEWED] = {
-                problem: items.pop(problem) for problem in skewed
-            }
-            plans[f"{share.kind}-{share.setting}-{seed}", SWEEP] = items
+            if share.setting in wanted:
+                random = np.random.default_rng([seed, PARTS.index(part), index])
+                plans |= with_protocols(
+                    share.kind, share.setting, seed, explored(selector, share, scale, random)
+                )
         for (tag, protocol), items in plans.items():
             if items:
                 add_plan(db, tag, items, protocol)
@@ -270,11 +285,13 @@ def first(folder: Path, seed: int = 0, scale: float = 1.0, parts: str = ",".join
 
 
 @app.command()
-def plan(db: Path, seed: int = 0, scale: float = 1.0, parts: str = "long,short,odd,rivals"):
-    selector = load_selector()
+def plan(
+    db: Path, seed: int = 0, scale: float = 1.0, parts: str = "long,short,odd,rivals", settings: str = ALL
+):
+    selector, wanted = load_selector(), named(settings)
     for index, name in enumerate(SETTINGS):
         request, random = request_of(name), np.random.default_rng([seed, index])
-        if request.gpu != H100_SXM:
+        if request.gpu != H100_SXM or name not in wanted:
             continue
         family, (weight, odd_weight) = request.problem.family, WEIGHTS.get(name, (0.6, 0.3))
         excluded, fast = held_out(family), FAST if selector.sources.has_measured(family, FAST) else ANY
@@ -305,7 +322,8 @@ def plan(db: Path, seed: int = 0, scale: float = 1.0, parts: str = "long,short,o
                 for problem in drawn(family, draw, scale * share / (1 + slow), random, excluded)
             }
             items = planned(selector, backend, contenders, 8 if slow else round(size), random)
-            add_plan(db, f"{part}-{name}-{seed}", items, SWEEP)
+            for (tag, protocol), each in with_protocols(part, name, seed, items).items():
+                add_plan(db, tag, each, protocol)
 
 
 @app.command()

@@ -1,5 +1,7 @@
 import gc
+import re
 import shutil
+from importlib import metadata
 
 import pytest
 from hypothesis import settings
@@ -27,7 +29,10 @@ def pytest_collection_modifyitems(items):
     for marker, program in {"nvcc": "nvcc", "chromium": "chromedriver", "slurm": "slurmctld"}.items():
         if not shutil.which(program):
             missing[marker] = f"{program} is not on PATH"
+    has_tile = any(metadata.distributions(name="nvidia-cuda-tileiras"))
     for item in items:
+        if item.get_closest_marker("gpu") and not has_tile and re.search(r"\btile(\b|_\d)", item.name):
+            item.add_marker(pytest.mark.skip(reason=f"{item.name}: the `tile` extra is not installed"))
         for marker, reason in missing.items():
             if item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=f"{item.name}: {reason}"))
