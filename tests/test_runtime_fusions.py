@@ -49,11 +49,11 @@ def inference(gpu):
 
 def compiled(model, **options):
     """Inductor's decompositions and our pass, without the seconds that its own passes and compiler take."""
-    graphs = []
+    graphs, lines = [], []
 
     def run_pass(module, _inputs):
         before = str(module.graph)
-        fuse(module.graph)
+        lines.extend(fuse(module.graph))
         module.recompile()
         graphs.append([str(node.target) for node in module.graph.nodes if "gemmpick._" in str(node.target)])
         assert graphs[-1] or str(module.graph) == before
@@ -61,7 +61,7 @@ def compiled(model, **options):
 
     backend = aot_autograd(fw_compiler=run_pass, decompositions=select_decomp_table())
     function = torch.compile(lambda *given: model(*given), backend=backend, fullgraph=True, **options)
-    function.graphs = graphs
+    function.graphs, function.lines = graphs, lines
     return function
 
 
@@ -258,6 +258,16 @@ def test_what_is_unmeasured_or_predicted_to_lose_is_left_alone(monkeypatch, meas
     runtime.configure(min_gain=min_gain)
     (function := compiled(Block().bfloat16()))(*inputs(4))
     assert function.graphs == [[]]
+    assert len(function.lines) == 3
+    assert all("left alone: no measured kernel is predicted to beat" in line for line in function.lines)
+
+
+def test_it_says_which_norms_would_be_slower_fused(monkeypatch):
+    monkeypatch.setattr(Chooser, "fusion_pays", lambda _, *requests: len(requests) == 1)
+    (function := compiled(Block().bfloat16()))(*inputs(4))
+    gate, *norms = function.lines
+    assert gate == "1 gate fused" and len(norms) == 2
+    assert all(line.startswith("1 norm left alone: 4x") and "slower fused" in line for line in norms)
 
 
 def test_the_operators_keep_torchs_rules():
@@ -285,7 +295,8 @@ class Former(CustomGraphPass):
         return "former"
 
 
-def test_enable_gives_inductor_the_pass_after_the_one_that_is_there(monkeypatch, tmp_path):
+def test_enable_gives_inductor_the_pass_after_the_one_that_is_there(monkeypatch, tmp_path, caplog):
+    caplog.set_level("DEBUG", "gemmpick.fusion")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     block, arguments = Block().bfloat16(), inputs(4)
     stock = block(*arguments)
@@ -293,6 +304,7 @@ def test_enable_gives_inductor_the_pass_after_the_one_that_is_there(monkeypatch,
         with runtime.enable(min_gain=0, wait=True):
             ours = torch.compile(block)(*arguments)
         assert config.post_grad_custom_post_pass is former and former.graphs == 1
+    assert "2 norms fused" in caplog.messages
     assert epilogues(runtime.usage()) == FUSED_BLOCK
     assert_as_exact(ours, stock, block, arguments)
 

@@ -1,5 +1,6 @@
 """What the plug-in adds to vLLM, with vLLM's own layers, loaders and passes, on a GPU or its stand-in."""
 
+import logging
 import pickle
 
 import pytest
@@ -15,6 +16,7 @@ from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_con
 from vllm.config import VllmConfig  # noqa: E402
 from vllm.config.device import DeviceConfig  # noqa: E402
 from vllm.config.utils import Range  # noqa: E402
+from vllm.logger import _print_info_once  # noqa: E402
 from vllm.model_executor.layers import activation, layernorm, linear  # noqa: E402
 from vllm_host import EXPERTS, HIDDEN, INNER, TOP_K, load_experts, load_linear, quant_config  # noqa: E402
 
@@ -160,6 +162,19 @@ def test_the_pass_fuses_what_lies_between_two_attentions(
         assert (got - wanted).norm() <= (0.06 if name == "fp8" else 0.015) * wanted.norm()
     fused = {"swiglu": 1} if name == "fp8" else {"residual_norm": 2, "rms swiglu": 1, "rms bias": 1}
     assert epilogues(runtime.usage()) == fused
+
+
+def test_the_pass_fuses_the_graphs_of_vllms_own_model_and_says_so(plugged_in, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(logging.getLogger("vllm.gemmpick"), "handlers", [caplog.handler])
+    _print_info_once.cache_clear()
+    torch._dynamo.reset()
+    with vllm_host.qwen2(monkeypatch, tmp_path) as model:
+        tokens, positions = torch.randint(512, (5,)), torch.arange(5)
+        stock = model.forward(tokens, positions)
+        runtime.reset_counts()
+        assert (model(tokens, positions) - stock).norm() <= 0.015 * stock.norm()
+    assert epilogues(runtime.usage()) == {"residual_norm": 3, "rms swiglu": 2, "rms bias": 1}
+    assert "2 norms fused" in caplog.text and "1 norm left alone: no linear layer" in caplog.text
 
 
 def test_the_pass_is_in_the_configuration_and_in_its_hash(plugged_in):

@@ -3,6 +3,7 @@
 A test module imports this only once it knows that vLLM is installed.
 """
 
+import json
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -10,15 +11,19 @@ import torch
 from vllm import ir
 from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import pass_context
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.config.device import DeviceConfig
 from vllm.config.utils import Range
 from vllm.distributed import parallel_state
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe import FusedMoE
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.models import ModelRegistry
+from vllm.model_executor.models.qwen2 import Qwen2ForCausalLM
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 DEVICE = "cuda" if current_platform.is_cuda() else "cpu"
 HIDDEN, INNER, EXPERTS, TOP_K = 256, 128, 4, 2
@@ -52,16 +57,24 @@ def _pose_as_h100(monkeypatch):
     )
     monkeypatch.setattr(platform, "supports_fp8", classmethod(lambda _: True))
     monkeypatch.setattr(platform, "num_compute_units", classmethod(lambda *_: 132))
+    monkeypatch.setattr(platform, "get_device_name", classmethod(lambda *_: "NVIDIA H100"))
+    monkeypatch.setattr(platform, "opaque_attention_op", classmethod(lambda _: True))
+    attention = AttentionBackendEnum.TRITON_ATTN.get_path()
+    monkeypatch.setattr(platform, "get_attn_backend_cls", classmethod(lambda *_, **__: attention))
 
 
 @contextmanager
-def engine(monkeypatch):
+def engine(monkeypatch, config=None):
     """What a worker has set up by the time that it builds a model."""
-    one_rank = SimpleNamespace(rank_in_group=0, world_size=1)
-    for group in "_TP", "_DP", "_PCP":
+    ends = {"is_first_rank": True, "is_last_rank": True}
+    one_rank = SimpleNamespace(rank_in_group=0, world_size=1, all_reduce=lambda x: x, **ends)
+    for group in "_TP", "_DP", "_PP", "_PCP", "_DCP":
         monkeypatch.setattr(parallel_state, group, one_rank)
-    config = VllmConfig(device_config=DeviceConfig(DEVICE))
-    config.model_config = SimpleNamespace(dtype=torch.bfloat16, hf_text_config=None, quantization_config=None)
+    if config is None:
+        config = VllmConfig(device_config=DeviceConfig(DEVICE))
+        config.model_config = SimpleNamespace(
+            dtype=torch.bfloat16, hf_text_config=None, quantization_config=None
+        )
     if DEVICE == "cpu":
         _pose_as_h100(monkeypatch)
     monkeypatch.setenv("VLLM_DISABLE_SHARED_EXPERTS_STREAM", "1")
@@ -169,3 +182,29 @@ def run_compiled(config, function, inputs):
         torch._dynamo.mark_dynamic(each, 0)
     with pass_context(Range(1, 8192)), ir.enable_torch_wrap(True):
         return torch.compile(function, fullgraph=True, options=backend.inductor_config)(*inputs)
+
+
+@contextmanager
+def qwen2(monkeypatch, folder):
+    """vLLM's model with two layers, which its own back end splits at each attention and compiles.
+
+    With no requests to describe, attention returns zeros.
+    """
+    sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER, "num_hidden_layers": 2, "vocab_size": 512}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
+    named = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(named | sizes))
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(folder))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder))
+    ModelRegistry.register_model("Qwen2ForCausalLM", Qwen2ForCausalLM)  # or another process inspects it
+    config = VllmConfig(
+        model_config=ModelConfig(str(folder), skip_tokenizer_init=True, dtype="bfloat16"),
+        device_config=DeviceConfig(DEVICE),
+        compilation_config={"backend": "inductor", "cudagraph_mode": "NONE", "compile_sizes": []},
+    )
+    with engine(monkeypatch, config), ir.enable_torch_wrap(True), torch.inference_mode():
+        model = Qwen2ForCausalLM(vllm_config=config).model
+        for weight in model.parameters():
+            weight.normal_(std=weight.shape[-1] ** -0.5 if weight.dim() > 1 else 1)
+        with set_forward_context(None, config):
+            yield model

@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import VllmConfig
+from vllm.logger import init_logger
 
 from ...runtime import is_enabled
 from ...runtime.fusion.gates import Gate, joined_gate
@@ -15,6 +16,7 @@ from ...runtime.fusion.norms import Norm, norm_of_sum
 from ...runtime.fusion.rewriting import fuse
 from ...runtime.torch_private import named_arguments
 
+_logger = init_logger("vllm.gemmpick")
 _SLOT = "post_grad_custom_post_pass"
 _ACTIVATIONS = {"_C::silu_and_mul": "swiglu", "_C::gelu_tanh_and_mul": "geglu"}
 
@@ -56,7 +58,8 @@ class FusionPass(InductorPass):
         if self.former and self.former.is_applicable_for_range(get_pass_context().compile_range):
             self.former(graph)
         if is_enabled():
-            fuse(graph, [find_activation], [find_norm])
+            for line in fuse(graph, [find_activation], [find_norm]):
+                _logger.info_once("gemmpick, in a compiled graph: %s.", line)
 
     def uuid(self) -> str:
         """It enters the hash of the configuration, by which vLLM finds whole compiled models."""

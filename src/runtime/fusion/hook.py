@@ -1,6 +1,7 @@
 """Gives Inductor our pass, but only once the program itself has imported Inductor, which takes a second."""
 
 import hashlib
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from typing import Any
 from ...gemm.problem import make_problem
 from ...model.store import SHIPPED_MODEL
 from .. import dispatch, fused_operators, torch_private  # noqa: F401  (a cached graph may call them)
+
+_logger = logging.getLogger("gemmpick.fusion")
 
 
 @cache
@@ -45,7 +48,8 @@ class FusionPass:
         if self.former:
             self.former(graph)
         if self.is_on and not torch_private.is_compiling_ahead():  # such a library runs without Python
-            fuse(graph)
+            for line in fuse(graph):
+                _logger.debug(line)
 
     def uuid(self) -> Any:
         """None keeps graphs out of the cache, as the former pass would have."""

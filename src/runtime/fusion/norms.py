@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from ..counter import Declined
 from ..torch_private import may_move_scalars, named_arguments
 from .linears import Linear, linear_at
 from .nodes import (
@@ -34,9 +35,8 @@ class Norm(NamedTuple):
 
 
 class Sandwich(NamedTuple):
-    """A norm with the products around it."""
+    """The products around a norm, and its weight."""
 
-    norm: Norm
     before: Linear
     residual: Node
     after: list[Linear]
@@ -130,29 +130,34 @@ def _only_user(node: Node, passed: set[Node]) -> tuple[Node | None, Any]:
     return user, user.args[user.args[0] is node]
 
 
-def sandwich_of(norm: Norm) -> Sandwich | None:
+def sandwich_of(norm: Norm) -> Sandwich:
+    """Raises Declined."""
     inner = set(norm.inner)
     before, residual = _product_and_residual(norm.terms, inner)
     after = _products_of(norm.result, inner)
     weight, adds_one = _weight(norm.gamma)
-    if before is None or residual is None or not after or (norm.gamma and not weight):
-        return None
+    if before is None or residual is None:
+        raise Declined("its input is not a residual plus a product that has no bias and no other use")
+    if not after:
+        raise Declined("no linear layer in the same graph reads it directly")
+    if norm.gamma and not weight:
+        raise Declined("its weight is not a constant in bf16")
     # The norm's scale is applied after the second product, whose sums fp16 might not hold.
     if any(
         value(each).dtype != torch.bfloat16 for each in (residual, *(each.x for each in (before, *after)))
     ):
-        return None
+        raise Declined("the activations around it are not bf16")
     # The later products move up to the first, so nothing between may make their weights.
     if not all(
         is_constant(tensor) or _joins_constants(tensor)
         for each in after
         for tensor in filter(None, each.weights)
     ):
-        return None
+        raise Declined("the graph computes the weights of a layer after it")
     inner.difference_update(norm.sums)
     if not is_private(inner, [*norm.sums, *(each.node for each in after)]):
-        return None
-    return Sandwich(norm, before, residual, after, weight, adds_one, inner)
+        raise Declined("something besides linear layers needs it, or one of its intermediate values")
+    return Sandwich(before, residual, after, weight, adds_one, inner)
 
 
 def _joins_constants(node: Node) -> bool:

@@ -1,6 +1,8 @@
 """Puts our operators in place of the gates and norms of a graph, where they are predicted to be faster."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -8,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from .. import dispatch
+from ..counter import Declined
 from ..fused_operators import AROUND_NORM, GATED_LINEAR, gate_call, norm_calls
-from ..fused_products import Form, Tensors, is_steady, pays
+from ..fused_products import Form, Tensors, is_steady, pays, request_at
 from ..torch_private import example_size, named_arguments, sort_graph
 from .editing import Editor
 from .gates import Gate, find_gate
@@ -18,6 +22,8 @@ from .nodes import is_constant, is_input, is_tensor, value
 from .norms import Norm, Sandwich, find_norm, sandwich_of
 
 _SOME_ROWS = 16, 512  # that stand for a symbolic M: a step of decoding, and a prompt
+_ODD_LAYOUT = "a result is not contiguous, or has sizes that are unknown while compiling"
+_FUSED = "fused"
 _aten = torch.ops.aten
 
 
@@ -25,22 +31,35 @@ def fuse(
     graph: Graph,
     gate_finders: Sequence[Callable[[Node], Gate | None]] = (),
     norm_finders: Sequence[Callable[[Node], Norm | None]] = (),
-) -> None:
-    """The finders are for a program's own operators. A graph in which nothing pays is left as it is."""
-    editor, count = Editor(graph), 0
+) -> list[str]:
+    """Returns what became of the patterns that it found, as lines for a log.
+
+    The finders are for a program's own operators. A graph in which nothing pays is left as it is.
+    """
+    editor, outcomes = Editor(graph), Counter[tuple[str, str]]()
     for node in list(graph.nodes):
         if gate := _first(node, (find_gate, *gate_finders)):
-            count += _fuse_gate(editor, gate)
+            outcomes["gate", _outcome(partial(_fuse_gate, editor, gate))] += 1
     gammas = _Gammas(editor)
-    for node in () if is_steady() else list(graph.nodes):
-        if (norm := _first(node, (find_norm, *norm_finders))) and (sandwich := sandwich_of(norm)):
-            count += _fuse_norm(editor, sandwich, gammas)
-    if count:
+    for node in list(graph.nodes):
+        if norm := _first(node, (find_norm, *norm_finders)):
+            outcomes["norm", _outcome(partial(_fuse_norm, editor, norm, gammas))] += 1
+    if any(outcome == _FUSED for _, outcome in outcomes):
         gammas.finish()
         sort_graph(graph)
         _chain_prefetches(graph)
         sort_graph(graph)
         graph.lint()
+    return [f"{count} {kind}{'s' * (count > 1)} {outcome}" for (kind, outcome), count in outcomes.items()]
+
+
+def _outcome(rewrite: Callable[[], None]) -> str:
+    """A rewrite declines before it changes the graph."""
+    try:
+        rewrite()
+    except Declined as reason:
+        return f"left alone: {reason}"
+    return _FUSED
 
 
 def _first(node: Node, finders: Sequence[Callable[[Node], Any]]) -> Any:
@@ -65,10 +84,19 @@ def _examples(linear: Linear) -> list[Tensor | None]:
     return [_example(linear.b, linear.transposed), *map(_example, linear.weights[1:])]
 
 
-def _pays(calls: Sequence[tuple[Tensors, Form]], x: Node) -> bool:
-    sides = value(x).shape[:-1]
+def _require_gain(calls: Sequence[tuple[Tensors, Form]], x: Node) -> None:
+    """Raises Declined, unless fusing pays at one of the graph's numbers of rows."""
+    sides, device = value(x).shape[:-1], value(x).device
     all_rows = [torch.Size(sides).numel()] if all(isinstance(each, int) for each in sides) else _SOME_ROWS
-    return any(pays(calls, rows, value(x).device) for rows in all_rows)
+    if not any(pays(calls, rows, device) for rows in all_rows):
+        raise Declined("; ".join(_why_no_gain(calls, rows, device) for rows in all_rows))
+
+
+def _why_no_gain(calls: Sequence[tuple[Tensors, Form]], rows: int, device: torch.device) -> str:
+    requests = [request_at(rows, given, form, device) for given, form in calls]
+    if refused := [each.problem for each in requests if not dispatch.chooser.would_run(each)]:
+        return f"no measured kernel is predicted to beat torch on {refused[0]}"
+    return f"{' and '.join(str(each.problem) for each in requests)} would be slower fused than apart"
 
 
 def _has_examples(*linears: Linear) -> bool:
@@ -84,43 +112,40 @@ def _may_load_early(linear: Linear) -> bool:
     )
 
 
-def _fuse_gate(editor: Editor, gate: Gate) -> bool:
+def _fuse_gate(editor: Editor, gate: Gate) -> None:
     first, second, result = gate.gate, gate.up, gate.result
     if not (editor.can_replace(result) and _has_examples(*filter(None, (first, second)))):
-        return False
+        raise Declined(_ODD_LAYOUT)
     b, up, bias, *scales = _examples(first)
     if second:
         up, bias = _examples(second)[0], None if bias is None else bias.new_empty(2 * len(bias))
     constant_b = _may_load_early(first._replace(up=second.b, constant_b=False) if second else first)
     options = gate.activation, first.out_dtype, first.fast_accum, constant_b
-    if not _pays(
-        [gate_call(_example(first.x), [b, up, bias, *scales], _example(first.scale_a), *options)], first.x
-    ):
-        return False
+    call = gate_call(_example(first.x), [b, up, bias, *scales], _example(first.scale_a), *options)
+    _require_gain([call], first.x)
     weights = editor.weights(first)
     if second:
         weights[1] = editor.weights(second)[0]
         weights[2] = first.bias and editor.call(result, _aten.cat.default, [first.bias, second.bias])
     editor.replace(result, editor.call(result, GATED_LINEAR, None, first.x, weights, first.scale_a, *options))
     editor.remove([result])
-    return True
 
 
-def _fuse_norm(editor: Editor, sandwich: Sandwich, gammas: "_Gammas") -> bool:
-    norm, before, residual = sandwich.norm, sandwich.before, sandwich.residual
+def _fuse_norm(editor: Editor, norm: Norm, gammas: "_Gammas") -> None:
+    if is_steady():
+        raise Declined("results must be batch-invariant or deterministic")
+    sandwich = sandwich_of(norm)
+    before, residual = sandwich.before, sandwich.residual
     after, near = sorted(sandwich.after, key=lambda each: each.node), before.node
     replaced = [*norm.sums, *(each.node for each in after)]
     if not (all(map(editor.can_replace, replaced)) and _has_examples(before, *after)):
-        return False
+        raise Declined(_ODD_LAYOUT)
     held, epsilon = (norm.epsilon, 0.0) if isinstance(norm.epsilon, Node) else (None, norm.epsilon)
     options = epsilon, [each.activation for each in after], _may_load_early(before)
     weights = [tensor for each in (before, *after) for tensor in _examples(each)]
     packed = torch.empty([*map(example_size, value(residual).shape)], dtype=torch.bfloat16, device="meta")
-    if not _pays(
-        norm_calls(_example(before.x), weights, packed, packed.new_empty(packed.shape[-1]), *options),
-        before.x,
-    ):
-        return False
+    calls = norm_calls(_example(before.x), weights, packed, packed.new_empty(packed.shape[-1]), *options)
+    _require_gain(calls, before.x)
     nodes = [tensor for each in (before, *after) for tensor in editor.weights(each)]
     fused = editor.call(
         near, AROUND_NORM, None, held, before.x, nodes, residual, gammas.of(sandwich), *options
@@ -131,7 +156,6 @@ def _fuse_norm(editor: Editor, sandwich: Sandwich, gammas: "_Gammas") -> bool:
     ):
         editor.replace(old, editor.item(near, fused, index))
     editor.remove(replaced)
-    return True
 
 
 class _Gammas:
