@@ -1,8 +1,9 @@
 """A decode step in vLLM with the plug-in on, against the same engine without it.
 
-It needs `vllm==0.26.0`, gemmpick installed beside it, and an SM90 GPU with 40 GB free. Two engines start side
-by side, with random weights, `torch.compile` and CUDA graphs, and then take turns. Copies of this script for
-other models may run at the same time, as far as memory allows. Each sequence has a prompt of its own.
+It needs `vllm==0.26.0`, gemmpick installed beside it, and an SM90 GPU. Two engines start side by side, with
+random weights, `torch.compile` and CUDA graphs, and then take turns. Each sequence has a prompt of its own.
+Copies of this script for other models may run at the same time, as far as memory allows. A pair of engines
+needs about 36 GiB for qwen2.5-7b or qwen3-30b-a3b, 25 for qwen3-8b-fp8, and 21 for the others.
 
 A step is the time of a longer generation less that of a shorter one, over the extra tokens. It includes
 attention and sampling. By the wall clock it also includes scheduling. The GPU's time is that in which a
@@ -15,11 +16,13 @@ import time
 from collections import Counter
 from functools import partial
 from itertools import product
+from math import ceil
 from multiprocessing import get_context
 from pathlib import Path
 from random import Random
 from statistics import geometric_mean
 from tempfile import gettempdir
+from unittest.mock import patch
 
 from torch_timing import SIDES, add_runtime_options, interleaved, locked, make_parser
 
@@ -44,7 +47,12 @@ _INT4 = {"quant_method": "compressed-tensors", "format": "pack-quantized", "igno
 _INT4 |= {"config_groups": {"group_0": {"targets": ["Linear"], "weights": _GROUPS}}}
 _QWEN3 = _model("qwen3", "Qwen3", 4096, 12288, 32, 8, 36)
 _MIXTURE = _model("qwen3_moe", "Qwen3Moe", 2048, 6144, 32, 4, 12)  # a quarter of its layers
-_MIXTURE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_MIXTURE |= {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 MODELS = {
     "qwen2.5-7b": _model("qwen2", "Qwen2", 3584, 18944, 28, 4, 28, vocab_size=152064),
     "qwen3-8b-fp8": _QWEN3 | {"quantization_config": _FP8},
@@ -54,25 +62,39 @@ MODELS = {
 }
 BATCHES, PROMPT_TOKENS, FIRST_STEPS, TIMED_STEPS, PROFILED_STEPS = (1, 16, 64), 64, 8, 64, 24
 _LONGEST_GAP_NS = 5000  # between the kernels of a graph; a longer one is a wait for the host
+_BLOCK_TOKENS = 16  # of vLLM's KV cache
+
+
+def kv_cache_bytes(model):
+    """With less, vLLM would suspend some sequences of the largest batch, and read their prompts again."""
+    blocks = ceil((PROMPT_TOKENS + FIRST_STEPS + TIMED_STEPS) / _BLOCK_TOKENS) + 1  # one to spare
+    values = 2 * model["num_hidden_layers"] * model["num_key_value_heads"] * model["head_dim"]  # of a token
+    return max(BATCHES) * blocks * _BLOCK_TOKENS * values * 2
 
 
 def start_engine(options):
+    """Without the warm-ups that compile DeepGEMM's kernels for every M, and the sampler's for every feature.
+
+    `serve` warms up all that is timed.
+    """
+    os.environ.setdefault("VLLM_DEEP_GEMM_WARMUP", "skip")
     from vllm import LLM
 
-    return LLM(
-        str(options.folder / options.name),
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        dtype="bfloat16",
-        attention_backend=options.attention_backend,
-        enable_prefix_caching=False,
-        max_num_seqs=max(BATCHES),
-        max_num_batched_tokens=max(BATCHES) * PROMPT_TOKENS,
-        compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
-        # A fixed cache, so that the engines share the GPU.
-        gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=2**30,
-    )
+    with patch("vllm.v1.worker.gpu_worker.warmup_kernels"):
+        return LLM(
+            str(options.folder / options.name),
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            dtype="bfloat16",
+            attention_backend=options.attention_backend,
+            enable_prefix_caching=False,
+            max_num_seqs=max(BATCHES),
+            max_num_batched_tokens=max(BATCHES) * PROMPT_TOKENS,
+            compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
+            # A fixed cache, so that the engines share the GPU.
+            gpu_memory_utilization=0.05,
+            kv_cache_memory_bytes=kv_cache_bytes(MODELS[options.name]),
+        )
 
 
 def generate_s(engine, batch, tokens):
@@ -139,6 +161,8 @@ def serve(side, options, pipe):
         VLLM_ENABLE_V1_MULTIPROCESSING="0",  # so that this process can see the engine's counts
         VLLM_CACHE_ROOT=str(options.folder / options.name / side),
     )
+    from torch.cuda import memory_reserved
+
     from gemmpick import runtime
 
     runtime.configure(min_gain=options.min_gain, model=options.model, wait=True)
@@ -158,7 +182,8 @@ def serve(side, options, pipe):
         for problem, kernel, reason, *_ in runtime.usage()
         if problem and problem.m / (top_k if problem.experts > 1 else 1) in BATCHES
     }
-    pipe.send({"model": options.name, "side": side, "start_s": start_s, "ran_on": ran_on})
+    held_gib = round(memory_reserved() / 2**30, 1)
+    pipe.send({"model": options.name, "side": side, "start_s": start_s, "gib": held_gib, "ran_on": ran_on})
     while True:
         measure, batch = pipe.recv()
         pipe.send(measure(engine, batch))
