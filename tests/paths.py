@@ -75,6 +75,8 @@ CASES = [
     case((64, 8, 256), (5, 200, 912), SWAP, SPLIT, EARLY, **BLOCK, epilogue="bias"),
     case((128, 160, 128), (270, 328, 400), STAGED, COOPERATIVE, TALL, **BLOCK),
     case((128, 128, 128), (130, 512, 256), STAGED, PINGPONG, **BLOCK, epilogue="swiglu"),
+    case((64, 128, 128), (140, 264, 1168), STAGED, PINGPONG, EARLY, {"stages": 4}, **BLOCK),
+    case((64, 72, 128), (76, 136, 1280), SWAP, {"split_k": 2, "stages": 2}, **BLOCK),
     case((64, 40, 512), (41, 256, 640), SWAP, **BLOCK, epilogue="geglu"),
     # Experts.
     case((64, 16, 64), (70, 136, 264), SWAP, SPLIT, experts=7, epilogue="bias"),

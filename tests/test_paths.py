@@ -90,7 +90,7 @@ def test_offsets_and_rows_that_make_no_sense_write_only_inside_d(machine, case):
 
 
 @each(lambda problem: problem.scaling == "block")
-@pytest.mark.parametrize("multiple", [1, 4])  # TMA loads whole pieces of four scales
+@pytest.mark.parametrize("multiple", [1, 4])  # whole pieces of four scales are copied at once
 def test_block_scales_may_lie_along_m_and_n(machine, case, multiple):
     m, *others = case.sizes
     case = case._replace(sizes=(m + -m % multiple, *others))

@@ -1,10 +1,13 @@
 // What TMA cannot load, the loader's threads copy: scales with any strides, and rows of A that lie apart.
 // Nothing is copied for rows and columns past the end, whose sums are never stored.
+//
+// Beside busy consumers, a warp needs about as long for a stage's copies as wgmma does for its product. So
+// they have warps of their own, the teams, which take the stages in turn. Only a wide gather needs all four.
 namespace gemmpick {
 
 constexpr int kCopyStride = kCopiers ? kCopiers : 32;
 DEVICE constexpr int rounds_for(int pieces) { return (pieces + kCopyStride - 1) / kCopyStride; }
-DEVICE int copier() { return threadIdx.x - kConsumerThreads; }
+DEVICE int copier() { return kCopiers > 32 ? threadIdx.x - kConsumerThreads : lane(); }
 
 // Block scales. For each box, a stage has A's, and then B's for each span of N that no block divides.
 constexpr int kScaleBlock = 128, kBoxScaleBytes = kStageScaleBytes / kBoxes;
@@ -18,21 +21,22 @@ constexpr int kScaleRounds = rounds_for(kTileOfA);
 
 struct BlockScales {
   const float *of_a[kScaleRounds], *of_b;
-  u32 line_bytes;  // of A's, if they lie so that TMA can load them, which disturbs wgmma less
+  bool in_fours;  // A's lie along M, in whole pieces of 16 bytes
 
   DEVICE void start(const Parameters& p, Tile tile) {
+    const u32 first = u64(kSwap ? p.column_scales : p.row_scales) / 4 + tile.along_m();
+    const int rows = min(kTileOfA, (kSwap ? p.columns : p.rows) - tile.along_m());
+    const bool is_line = !kGather && kTileOfA > 32 && p.scale_a_step_m == 1;
+    in_fours = is_line && (first | rows | p.scale_a_step_k) % 4 == 0;
 #pragma unroll
     for (int round = 0; round < kScaleRounds; ++round) {
-      const int within = round * kCopyStride + copier(), along_m = tile.along_m() + within;
+      const int within = (round * kCopyStride + copier()) * (in_fours ? 4 : 1);
+      const int along_m = tile.along_m() + within;
       const bool real = within < kTileOfA && along_m < tile.m_end(p);
       of_a[round] =
           real ? (kSwap ? p.column_scales : p.row_scales) + 1ll * index_in_a(p, along_m) * p.scale_a_step_m
                : nullptr;
     }
-    const int rows = min(kTileOfA, (kSwap ? p.columns : p.rows) - tile.along_m());
-    const u32 first = u64(kSwap ? p.column_scales : p.row_scales) / 4 + tile.along_m();
-    const bool is_line = !kGather && kTileOfA > 32 && p.scale_a_step_m == 1 && tile.along_m() < tile.m_end(p);
-    line_bytes = is_line && (first | rows | p.scale_a_step_k) % 4 == 0 ? 4 * rows : 0;
     const int along_n =
         tile.along_n() + (kGated ? copier() / 2 * 2 * kScaleSpan + copier() % 2 * 8 : copier() * kScaleSpan);
     const long long offset = 1ll * tile.matrix * p.scale_b_step_expert +
@@ -44,17 +48,20 @@ struct BlockScales {
   DEVICE void copy(const Parameters& p, const Smem& smem, u32 stage, int depth) const {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
-      const long long block = min(depth + box * kBoxK, p.k - 1) / kScaleBlock;
+      const u32 block = u32(box ? min(depth + box * kBoxK, p.k - 1) : depth) / kScaleBlock;
       const u32 to = smem.scales(stage) + box * kBoxScaleBytes + 4 * copier();
-      const long long skipped = block * p.scale_a_step_k;
-      if (line_bytes) {
-        if (copier() == 0) tma_load_line(to, of_a[0] + skipped, line_bytes, smem.full(stage));
+      const u64 skipped = u64(block) * p.scale_a_step_k;
+      if (in_fours) {
+#pragma unroll
+        for (int round = 0; round < rounds_for(kTileOfA / 4); ++round)
+          if (of_a[round])
+            copy_async<16>(to + 12 * copier() + 16 * round * kCopyStride, of_a[round] + skipped);
       } else {
 #pragma unroll
         for (int round = 0; round < kScaleRounds; ++round)
           if (of_a[round]) copy_async<4>(to + 4 * round * kCopyStride, of_a[round] + skipped);
       }
-      if (of_b) copy_async<4>(to + 4 * kTileOfA, of_b + block * p.scale_b_step_k);
+      if (of_b) copy_async<4>(to + 4 * kTileOfA, of_b + u64(block) * p.scale_b_step_k);
     }
   }
 };
@@ -128,7 +135,7 @@ struct Copies {
     if constexpr (kGather) rows.copy(p, smem, stage, depth);
     if constexpr (kScaling == BLOCK) block_scales.copy(p, smem, stage, depth);
     if constexpr (kUnpacks) group_scales.copy(p, smem, stage, depth);
-    if constexpr (kCopiers > 0) arrive_after_copies(smem.full(stage));
+    arrive_after_copies(smem.full(stage));
   }
 };
 

@@ -38,15 +38,17 @@ DEVICE void run_block(const Parameters& p) {
     // Without multicast the first loads need no other thread.
     if constexpr (kMulticast)
       cluster_arrive(), cluster_wait();
-    else if constexpr (kCopiers > 32)
+    else if (kCopiers > 0 && !leads)
       sync_threads(STARTED, kThreads);
     else
       signal_threads(STARTED, kThreads);
     if constexpr (kMovesRegisters) give_up_registers<kLoaderRegisters + 24 * !kMovesRegisters>();
-    if constexpr (kCopiers == 0) {
-      if (leads && elect_one()) produce(p, smem, block, true);
-    } else if (leads || kCopiers > 32) {
-      produce(p, smem, block, leads && elect_one());
+    if constexpr (kCopiers > 32) {
+      produce<true, true>(p, smem, block, leads && elect_one());
+    } else if (leads) {
+      if (elect_one()) produce<true, false>(p, smem, block, true);
+    } else if (const u32 team = warp - 4 * kConsumers - 1; kCopiers > 0 && team < kTeams) {
+      produce<false, true>(p, smem, block, false, team);
     }
     __syncwarp();
     if constexpr (kPartsReuseStages || kPartsWaitForStart) cluster_arrive(), cluster_wait();

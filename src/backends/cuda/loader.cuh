@@ -36,41 +36,43 @@ DEVICE void load_operand(const Parameters& p, const Smem& smem, const Block& blo
   }
 }
 
-// All copiers run this together, and the one that `leads` also drives TMA.
-DEVICE void produce(const Parameters& p, const Smem& smem, const Block& whole, bool leads) {
+// Fills the stages with what TMA `loads`, or with what threads copy, or both. One thread `leads` TMA.
+template <bool loads, bool copying>
+DEVICE void produce(const Parameters& p, const Smem& smem, const Block& whole, bool leads, u32 team = 0) {
   Scheduler scheduler(p, smem);
   Tile tile = scheduler.tile(p, whole);
   Block block = scheduler.share(p, whole);
   Copies copies;
-  constexpr bool kCopiesOnlyB = kUnpacks && !kGather;  // so they may come as early as B
+  constexpr bool kCopiesEarly = copying && kUnpacks && !kGather;  // all are B's, so they may come with it
   const auto copy = [&](u32 stage, u32 step) {
     copies.copy(p, smem, stage, (block.first_step + step) * kTileK);
   };
   const auto load_b = [&](u32 stage, u32 step) {
-    if (leads) {
+    if (loads && leads) {
       barrier_expect(smem.full(stage), p.stage_load_bytes);
       load_operand<kSwap>(p, smem, block, tile, stage, step);
     }
-    if constexpr (kCopiesOnlyB) copy(stage, step);
+    if constexpr (kCopiesEarly) copy(stage, step);
   };
-  if constexpr (kCopiesOnlyB) copies.start(p, tile);
-  u32 loaded_early = p.early_b ? min(block.steps, kStages) : 0;
+  if constexpr (kCopiesEarly) copies.start(p, tile);
+  u32 loaded_early = (loads || kCopiesEarly) && p.early_b ? min(block.steps, kStages) : 0;
 #pragma unroll 1
   for (u32 step = 0; step < loaded_early; ++step) load_b(step, step);
   // Every write to D follows a load that follows this. Releasing only now keeps to two kernels in flight.
   wait_for_earlier_kernels();
-  if (p.early_launch) release_next_kernel();
+  if (loads && p.early_launch) release_next_kernel();
   Cursor at;
   while (true) {
-    copies.start(p, tile);
+    if constexpr (copying) copies.start(p, tile);
 #pragma unroll 1
     for (u32 step = 0; step < block.steps; ++step, at.advance()) {
+      if (!loads && at.stage % kTeams != team) continue;
       if (step >= loaded_early) {
         if (kPersistent || step >= kStages) barrier_wait(smem.empty(at.stage), at.parity ^ 1);
         load_b(at.stage, step);
       }
-      if (!kGather && leads) load_operand<!kSwap>(p, smem, block, tile, at.stage, step);
-      if constexpr (!kCopiesOnlyB) copy(at.stage, step);
+      if (loads && !kGather && leads) load_operand<!kSwap>(p, smem, block, tile, at.stage, step);
+      if constexpr (copying && !kCopiesEarly) copy(at.stage, step);
     }
     scheduler.advance();
     if (!kPersistent || !scheduler.has_tile(p)) break;
@@ -78,10 +80,10 @@ DEVICE void produce(const Parameters& p, const Smem& smem, const Block& whole, b
     block = scheduler.share(p, whole);
     loaded_early = 0;
   }
-  release_next_kernel();
-  if constexpr (kCopiers > 0) wait_for_copies();
+  if constexpr (loads) release_next_kernel();
+  if constexpr (copying) wait_for_copies();
   // Other blocks still signal this one's barriers, so it must not end before they have.
-  if constexpr (kMulticast) {
+  if constexpr (loads && kMulticast) {
 #pragma unroll 1
     for (int left = kStages; left; --left, at.advance()) barrier_wait(smem.empty(at.stage), at.parity ^ 1);
   }

@@ -25,6 +25,37 @@ DEVICE void prefetch_next_weights(const Parameters& p) {
   __syncwarp();
 }
 
+// Multiplies so many stages, and frees them. Without partial sums, it returns the last one still in use.
+template <class Multiplier, class Callback>
+DEVICE u32 multiply_stages(const Smem& smem, const Block& block, Multiplier& multiplier, Cursor& at,
+                           u32 steps, u32 first_row, Accumulators& sums, Callback after_first_stage) {
+  const auto wait = [&] {
+    barrier_wait(smem.full(at.stage), at.parity);
+    if constexpr (kGather) publish_to_tma();  // wgmma reads as TMA does, and threads wrote these rows
+  };
+  const auto free = [&](u32 stage) { free_stage(smem, block, stage); };
+  u32 previous = 0;
+  if constexpr (kOverlaps) {
+    constexpr int kRun = Multiplier::kRunStages;
+#pragma unroll 1
+    for (; steps >= kRun; steps -= kRun) multiplier.template run<kRun>(smem, at, first_row, sums, wait, free);
+#pragma unroll 1
+    for (; kRun > 1 && steps; --steps) multiplier.template run<1>(smem, at, first_row, sums, wait, free);
+  } else {
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step, at.advance()) {
+      wait();
+      multiplier.stage(smem, at.stage, first_row, sums, [&] {
+        if (step) free(previous);
+      });
+      if constexpr (kPartials > 0) free(at.stage);
+      previous = at.stage;
+      if (step == 0) after_first_stage();
+    }
+  }
+  return previous;
+}
+
 // A consumer sums each of its tiles over the block's range of K, and hands the sums to the epilogue.
 DEVICE void consume(const Parameters& p, const Smem& smem, const Block& block, u32 warp) {
   const u32 group = warp / 4, first_row = kTakeTurns ? 0 : group * kRowBlocks * 64;
@@ -51,22 +82,13 @@ DEVICE void consume(const Parameters& p, const Smem& smem, const Block& block, u
     Multiplier multiplier;
     pin_all(sums);
     if (kTakeTurns && !scheduler.is_first()) sync_threads(TURN + group, kConsumerThreads);
-    u32 previous = 0;
-#pragma unroll 1
-    for (u32 step = 0; step < steps; ++step, at.advance()) {
-      barrier_wait(smem.full(at.stage), at.parity);
-      if constexpr (kGather) publish_to_tma();  // wgmma reads as TMA does, and threads wrote these rows
-      multiplier.stage(smem, at.stage, first_row, sums, [&] {
-        if (step) free_stage(smem, block, previous);
-      });
-      if constexpr (kPartials > 0) free_stage(smem, block, at.stage);
-      previous = at.stage;
+    const u32 last = multiply_stages(smem, block, multiplier, at, steps, first_row, sums, [&] {
       // By now the last tile's stores have left their buffers.
-      if (kStagesResidual && kPersistent && step == 0) start_residual(p, smem, tile, group);
-    }
+      if constexpr (kStagesResidual && kPersistent) start_residual(p, smem, tile, group);
+    });
     if (kTakeTurns && scheduler.has_next(p)) signal_threads(TURN + (group ^ 1), kConsumerThreads);
     multiplier.finish(sums);
-    if ((kPersistent || kMulticast) && !kPartials && steps) free_stage(smem, block, previous);
+    if ((kPersistent || kMulticast) && !kPartials && steps) free_stage(smem, block, last);
     if (kPrefetches && !(kPersistent && scheduler.has_next(p))) prefetch_next_weights(p);
     if constexpr (kStreamK)
       if (!sum_parts_of_clusters(p, scheduler, block, sums, group)) break;

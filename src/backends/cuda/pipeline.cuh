@@ -20,10 +20,15 @@ constexpr bool kTakeTurns = kSchedule == PINGPONG;
 
 using Accumulators = float[kRowBlocks][kTileN / 2];
 
+template <class T, int length>
+DEVICE void pin_all(T (&values)[length]) {
+#pragma unroll
+  for (int i = 0; i < length; ++i) pin(values[i]);
+}
 template <class T, int count, int length>
 DEVICE void pin_all(T (&values)[count][length]) {
 #pragma unroll
-  for (int i = 0; i < count * length; ++i) pin(values[i / length][i % length]);
+  for (int i = 0; i < count; ++i) pin_all(values[i]);
 }
 
 enum NamedBarrier { STARTED = 1, STAGES_FREE, TURN, CHUNK = TURN + 2, TABLE = CHUNK + 3, PARTS };

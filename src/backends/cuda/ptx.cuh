@@ -122,14 +122,6 @@ DEVICE void tma_store(const TensorMap& map, int x, int y, int z, u32 from) {
                  "r"(x), "r"(y), "r"(from)
                  : "memory");
 }
-// Whole pieces of 16 bytes, with no map. The barrier is told to expect them.
-DEVICE void tma_load_line(u32 to, const void* from, u32 bytes, u32 barrier) {
-  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   to),
-               "l"(from), "r"(bytes), "r"(barrier)
-               : "memory");
-}
 DEVICE void tma_stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Returns once all but the last `pending` stores have read their shared memory.
 template <int pending>

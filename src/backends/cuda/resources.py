@@ -20,6 +20,7 @@ _SMALL_PARTS_BYTES = 16 * 1024
 # By the number of consumer warpgroups. Two can take the producer's registers, and need to above 128
 # accumulators. With three, ptxas refuses a wgmma that is wider than their even share.
 MAX_ACCUMULATORS = np.array([0, 208, 208, 96])
+_OVERLAPPED_REGISTERS = np.array([0, 204, 204, 100])  # for sums and scales, beside a busy loader
 _ACCUMULATORS_IN_EVEN_SHARE = 128
 SPARE_REGISTERS = 4  # beside the most accumulators
 _EXPONENTIAL_ACTIVATIONS = ("gelu", "silu", "clamped")
@@ -41,8 +42,23 @@ def partials(c: Columns, family: Family) -> Array:
     return np.where(boxes * c["tile_n"] <= 128, boxes, 1) * family.promotes_sums
 
 
+def overlapped_pieces(c: Columns, family: Family) -> Array:
+    """The pieces of tile_n that take turns in two sets of partial sums, or 0 if there is only one set."""
+    if family.scaling != "block" or family.has_residual:
+        return np.zeros_like(c["tile_n"])
+    one_set = c["tile_n"] // 2
+    room = _OVERLAPPED_REGISTERS[consumers(c)] - 8 * family.gather
+    room = room - accumulators(c) - 2 * fusion_registers(c, family)
+    # A narrower wgmma would wait for shared memory.
+    halves = (c["tile_n"] >= 160) & (c["tile_n"] % 16 == 0)
+    # A narrow tile waits for memory, and gains more by freeing its stages at once.
+    narrow = (c["tile_n"] < 64) | (partials(c, family) > 1)
+    return np.select([narrow, 2 * one_set <= room, halves & (one_set <= room)], [0, 1, 2])
+
+
 def all_sums(c: Columns, family: Family) -> Array:
-    return accumulators(c) + partials(c, family) * c["tile_n"] // 2
+    sets = 1 + (overlapped_pieces(c, family) == 1)
+    return accumulators(c) + sets * partials(c, family) * c["tile_n"] // 2
 
 
 def tiles_of_a_and_b(c: Columns) -> tuple[Array, Array]:
@@ -63,6 +79,11 @@ def copiers(c: Columns, family: Family) -> Array:
     """The loader's threads that copy what TMA cannot."""
     of_scales = 32 * (family.unpacks_b or family.scaling == "block")
     return np.maximum(np.where(tiles_of_a_and_b(c)[0] > 32, 128, 32) * family.gather, of_scales)
+
+
+def teams(c: Columns, family: Family) -> Array:
+    """The warps that take turns at the copies, if one warp's threads are enough for a stage."""
+    return np.where((tiles_of_a_and_b(c)[0] > 32) & (family.scaling == "block"), 3, 1)
 
 
 def loader_registers(c: Columns, family: Family) -> Array:
@@ -119,7 +140,7 @@ def stage_scale_bytes(c: Columns, family: Family) -> Array:
 def layout(c: Columns, family: Family) -> Columns:
     groups, stages = consumers(c), c["stages"] * stage_bytes(c, family)
     staged, split = c["epilogue_schedule"] == TMA, c["split_k"] > 1
-    sums = all_sums(c, family)
+    sums, pieces = all_sums(c, family), overlapped_pieces(c, family)
     crowded = (sums > _ACCUMULATORS_IN_EVEN_SHARE) | (
         sums + fusion_registers(c, family) > _ACCUMULATORS_IN_EVEN_SHARE + SPARE_REGISTERS
     )
@@ -152,11 +173,13 @@ def layout(c: Columns, family: Family) -> Columns:
     scratch_bytes = np.where(split, parts_bytes, staged * buffers * buffer_bytes)
     barrier_offset = np.maximum(stages, scratch_offset + scratch_bytes)
     moves_registers, copying = crowded & (groups == 2), copiers(c, family)
+    loader_threads = np.where(copying == 32, 32 + 32 * teams(c, family), np.maximum(copying, 32))
     return {
         "consumers": groups,
         "copiers": copying,
+        "teams": teams(c, family),
         # setmaxnreg works on whole warpgroups, so a kernel that needs it has more than a loader's warp.
-        "threads": 128 * groups + np.where(moves_registers, 128, np.maximum(copying, 32)),
+        "threads": 128 * groups + np.where(moves_registers, 128, loader_threads),
         "loader_registers": moves_registers * loader_registers(c, family),
         "store_buffers": buffers,
         "scratch_offset": scratch_offset,
@@ -167,6 +190,8 @@ def layout(c: Columns, family: Family) -> Columns:
         "stage_scale_bytes": scale_bytes,
         "scale_span": scale_span(c, family),
         "partials": partials(c, family),
+        "overlaps": pieces > 0,
+        "wgmma_n": c["tile_n"] // np.maximum(pieces, 1),
         **dict(zip(("row_strip", "column_strip"), strips(c, family), strict=True)),
     }
 
