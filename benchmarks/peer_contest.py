@@ -46,7 +46,7 @@ class Contest:
         self.case, self._announce = case, announce
         self._operands = draw(case)
         self._expected = reference(self._operands)
-        self.rows, self._forms = {}, {}  # by contender and form
+        self.rows, self._forms, self._graphs = {}, {}, {}  # by contender and form
 
     def enter(self, left_out):
         for contender, forms_of in (PEERS[self.case.suite] | {OURS: ours.forms}).items():
@@ -56,23 +56,26 @@ class Contest:
                         with self._attempt(contender, name):
                             self._try(contender, name, make())
 
-    def time(self):
+    def capture(self):
+        self._announce("")
         problem, keys = self.case.problem(), list(self._forms)
         launches, active = launches_per_graph(problem), sum(map(bool, self.case.rows()))
         read_bytes = total_bytes(problem.family, problem.m, problem.n, problem.k, active)
         # Enough copies of the operands that none is still in L2 when its turn comes again.
         copies = [{key: form.call for key, form in self._forms.items()}]
         copies += [deepcopy(copies[0]) for _ in range(min(ceil(COLD_BYTES / read_bytes), launches - 1))]
-        graphs = {}
         for key in keys:
             self._announce(key[0])  # a failed capture spoils later ones, so it ends this process
             calls = [copies[launch % len(copies)][key] for launch in range(launches)]
             styles = Graph(calls), Graph(calls, spaced=True)
             if all(self._check(key, graph.output) for graph in styles):
-                graphs |= {(key, spaced): graph for spaced, graph in enumerate(styles)}
+                self._graphs |= {(key, spaced): graph for spaced, graph in enumerate(styles)}
         self._announce("")
-        us = race(graphs, FINAL.rounds)
-        for key in keys:
+        _synchronize()
+
+    def time(self):
+        us = race(self._graphs, FINAL.rounds)
+        for key in self._forms:
             if (key, 0) in us:
                 self.rows[key] = self.rows[key]._replace(us=us[key, 0], spaced_us=us[key, 1])
 

@@ -3,7 +3,7 @@
 It needs `vllm==0.26.0`, which brings DeepGEMM, and `humming-kernels==0.1.21.post1`.
 
   warm     compiles and checks every contender, in many processes at once
-  time     checks and times one problem after another, and adds each to the CSV file
+  time     checks several problems at once, times each with the GPU to itself, and adds it to the CSV file
   summary  prints the file's means, and every problem that we lose; it needs no GPU
 
 Both steps pass over the problems that the file has, so repeating a run resumes it.
@@ -14,6 +14,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -23,12 +24,17 @@ from threading import Lock
 from peer_suites import SUITES, cases
 from peer_summary import OK, Row, append_rows, read_rows, summary
 from torch_timing import add_runtime_options, locked, make_parser
+from turns import Turns
 
 _CRASHES_IN_A_SUITE = 3  # after these, a contender is left out of it
+_JOBS = {"warm": 12, "time": 6}  # copies of the operands for a timing take up to 13 GB
 
 
 def serve(options, pipe):
-    """Runs each case that it is sent. It names each contender as that starts, and then sends the rows."""
+    """Runs each case that it is sent. It names each contender as that starts, and then sends None.
+
+    Told to finish, it times the case and sends the rows.
+    """
     # vLLM would move DeepGEMM's cache only in those processes that happen to load it first.
     os.environ.setdefault("DG_JIT_CACHE_DIR", str(Path.home() / ".cache/deep_gemm"))
     import torch
@@ -46,10 +52,14 @@ def serve(options, pipe):
         contest = Contest(case, pipe.send)
         contest.enter(left_out)
         if options.step == "time":
-            contest.time()
-        pipe.send([row._replace(gpu=gpu) for row in contest.rows.values()])
+            contest.capture()
+        pipe.send(None)
+        pipe.recv()
+        contest.time()
+        rows = [row._replace(gpu=gpu) for row in contest.rows.values()]
         del contest
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # before the next timing can start
+        pipe.send(rows)
 
 
 class Crash(Exception):
@@ -66,11 +76,17 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def run(self, case, left_out):
+    def prepare(self, case, left_out):
+        self._ask((case, left_out))
+
+    def finish(self):
+        return self._ask(None)
+
+    def _ask(self, request):
         """Raises TimeoutError at the deadline."""
         message = ""
         try:
-            self._pipe.send((case, left_out))
+            self._pipe.send(request)
             while isinstance(message, str):
                 left_s = self._deadline - time.monotonic()
                 if not self._pipe.poll(max(min(self._stall_s, left_s), 0)):
@@ -88,7 +104,7 @@ class Worker:
 class Race:
     def __init__(self, options):
         self._options, self._writing, self._unexplained = options, Lock(), 0
-        self._rows, self._pending = read_rows(options.out), SimpleQueue()
+        self._rows, self._pending, self._turns = read_rows(options.out), SimpleQueue(), Turns()
         done = {row.case for row in self._rows if row.status != "crashed"}
         wanted = [case for suite in options.suites for case in cases(suite)]
         wanted = [case for case in wanted if not options.tokens or case.tokens in options.tokens]
@@ -105,7 +121,7 @@ class Race:
             while time.monotonic() < deadline:
                 case, worker = self._pending.get_nowait(), worker or Worker(self._options, deadline)
                 try:
-                    self._finish(case, worker.run(case, self._left_out(case)))
+                    self._finish(case, self._run(worker, case))
                 except Crash as crash:
                     worker = worker.stop()
                     self._blame(case, *crash.args)
@@ -114,6 +130,13 @@ class Race:
         finally:
             if worker:
                 worker.stop()
+
+    def _run(self, worker, case):
+        prepare = partial(worker.prepare, case, self._left_out(case))
+        if self._options.step == "time":
+            return self._turns.take(prepare, worker.finish)
+        prepare()
+        return worker.finish()
 
     def _left_out(self, case):
         crashed = [row for row in self._rows if row.status == "crashed" and row.suite == case.suite]
@@ -151,7 +174,7 @@ class Race:
 def main(options):
     if options.step != "summary":
         options.out.parent.mkdir(parents=True, exist_ok=True)
-        race, jobs = Race(options), options.jobs if options.step == "warm" else 1
+        race, jobs = Race(options), options.jobs or min(os.cpu_count(), _JOBS[options.step])
         deadline = time.monotonic() + options.seconds
         with locked(options.lock, shared=options.step == "warm"), ThreadPoolExecutor(jobs) as pool:
             list(pool.map(race.work, [deadline] * jobs))
@@ -168,7 +191,7 @@ def parse_options(arguments=None):
     parser.add_argument("--tokens", nargs="+", type=int, help="only the problems with these")
     parser.add_argument("--seconds", type=float, default=540, help="the deadline")
     parser.add_argument("--stall", type=float, default=120, help="seconds for one contender on one problem")
-    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), 12), help="processes that warm")
+    parser.add_argument("--jobs", type=int, help="processes; by default 12 to warm, and 6 to time")
     add_runtime_options(parser, min_gain=0)
     return parser.parse_args(arguments)
 

@@ -19,6 +19,7 @@ from training_round import FAST, add_plan, picks
 from gemmpick.api import load_selector
 from gemmpick.autotuner.records import SWEEP
 from gemmpick.autotuner.registry.datasets import DATASETS, export_table, read_measurements
+from gemmpick.backends import can_take
 from gemmpick.gemm.gpu import H100_SXM
 from gemmpick.model.sizing import problem_in
 from gemmpick.model.store import load_model
@@ -82,6 +83,7 @@ def plan(db: Path):
     for name, (suite, step) in SERVED.items():
         family, listed = request_of(name).problem.family, read_problems(DATASETS / f"suites/{suite}.csv")
         problems = [problem_in(family, p.m, p.n, p.k, p.experts, False) for p in listed[::step]]
+        problems = [problem for problem in problems if can_take(FAST, problem)]
         explorer = Explorer(selector, H100_SXM, FAST, problems)
         others = explorer.plan(2 * OTHERS + len(problems), OTHERS, np.random.default_rng(0))
         favourites = picks(selector, problems, (FAST,), FAVOURITES)

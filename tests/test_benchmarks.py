@@ -1,6 +1,10 @@
 """The race against the peers, as far as a CPU takes it. Times in this file are made-up inputs."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from random import Random
+from time import sleep
 
 import pytest
 from helpers import ROOT
@@ -13,6 +17,7 @@ from peer_operands import Form
 from peer_suites import SUITES, Case, cases
 from peer_summary import OK, OURS, Row, append_rows, read_rows, summary
 from runtime_host import fresh, gpu  # noqa: F401
+from turns import Turns
 from vllm_decode import busy_ns
 
 from gemmpick.planning.shape_files import read_problems
@@ -39,6 +44,7 @@ def small(suite):
 def test_our_side_runs_on_our_kernels_and_is_right(suite):
     contest = peer_contest.Contest(small(suite), announce=print)
     contest.enter(left_out=peer_contest.PEERS[suite])
+    contest.capture()
     contest.time()
     (row,) = contest.rows.values()
     assert (row.contender, row.status) == (OURS, OK) and row.note.startswith("cuda_"), row
@@ -90,25 +96,51 @@ def test_a_crash_leaves_its_contender_out_and_a_second_run_resumes(tmp_path, mon
         def __init__(self, *_):
             pass
 
-        def run(self, case: Case, left_out):
+        def prepare(self, case: Case, left_out):
             if len(ran) == limit:
                 raise TimeoutError
             if case.tokens == 16 and "bad" not in left_out:
                 raise peer_race.Crash("bad", "its process died")
             ran.append((case.tokens, left_out))
-            return [Row(*case, OURS, "", OK)]
+            self.case = case
+
+        def finish(self):
+            return [Row(*self.case, OURS, "", OK)]
 
         def stop(self):
             pass
 
     monkeypatch.setattr(peer_race, "Worker", Worker)
     files = ["--out", str(tmp_path / "a.csv"), "--lock", str(tmp_path / "lock")]
-    options = peer_race.parse_options(["time", "--suites", "swiglu_bf16", *files])
+    options = peer_race.parse_options(["time", "--suites", "swiglu_bf16", "--jobs", "1", *files])
     peer_race.main(options)
     assert "problems left: 1" in capsys.readouterr().out
     limit = 9
     peer_race.main(options)
     assert sorted(ran) == [(16, {"bad"}), (512, set()), (4096, set())]
+
+
+def test_a_timing_has_the_gpu_to_itself_even_when_others_fail():
+    turns, busy, timed = Turns(), set(), []
+
+    def use(index, is_timing):
+        random = Random(2 * index + is_timing)
+        busy.add(index)
+        before = set(busy)
+        sleep(random.random() / 500)
+        if is_timing:
+            timed.append(before | busy == {index})
+        busy.remove(index)
+        if random.random() < 0.2:
+            raise TimeoutError
+
+    def work(index):
+        with suppress(TimeoutError):
+            turns.take(partial(use, index, False), partial(use, index, True))
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(200)))
+    assert len(timed) > 140 and all(timed)
 
 
 def test_the_gpu_s_time_counts_overlaps_once_and_no_wait_for_the_host():
