@@ -23,7 +23,9 @@ from vllm_host import EXPERTS, HIDDEN, INNER, TOP_K, load_experts, load_linear, 
 from gemmpick import runtime  # noqa: E402
 from gemmpick.gemm.nibbles import E2M1_VALUES  # noqa: E402
 from gemmpick.hooks.vllm_plugin import register  # noqa: E402
+from gemmpick.hooks.vllm_plugin.weights import would_run  # noqa: E402
 from gemmpick.model.picking.sources import Sources  # noqa: E402
+from gemmpick.runtime.chooser import Chooser  # noqa: E402
 
 SLOT = "post_grad_custom_post_pass"
 
@@ -67,6 +69,14 @@ def test_quantised_linear_layers_run_on_our_kernels(engine, name):
         "bias",
     )
     assert sum(each.nbytes for each in layer.parameters()) < weight.numel() * (1.1 if name == "fp8" else 0.6)
+
+
+@pytest.mark.parametrize(("losing", "is_ours"), [({512}, True), ({16}, False), ({512, 2048}, False)])
+def test_a_layer_stays_with_vllm_if_we_would_lose_in_decode_or_on_prompts(
+    engine, monkeypatch, losing, is_ours
+):
+    monkeypatch.setattr(Chooser, "would_run", lambda _, request: request.problem.m not in losing)
+    assert would_run(n=HIDDEN, k=HIDDEN, dtype="fp8_e4m3", scaling="block") == is_ours
 
 
 def routing():

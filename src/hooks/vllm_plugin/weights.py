@@ -9,17 +9,24 @@ from vllm.platforms import current_platform
 from ...runtime import PackedWeight, dispatch, is_enabled
 from ...runtime.counter import Declined
 
-_SOME_TOKENS = 16, 512  # a step of decoding, and a prompt
+_DECODE_TOKENS, _PROMPT_TOKENS = 16, (512, 2048)
 
 
 def would_run(rows_per_token: int = 1, **fields: Any) -> bool:
-    """vLLM's own kernels are faster than our fallbacks, so a layer is ours only if our kernels take it."""
+    """vLLM's own kernels are faster than our fallbacks, so a layer is ours only if our kernels take it.
+
+    One of the prompts is enough, since a single size may just fill its last wave badly.
+    """
     device = torch.device(current_platform.device_type)
-    try:
-        requests = [dispatch.request_of({"m": m * rows_per_token, **fields}, device) for m in _SOME_TOKENS]
-    except Declined:
-        return False
-    return is_enabled() and all(map(dispatch.chooser.would_run, requests))
+
+    def takes(tokens: int) -> bool:
+        try:
+            request = dispatch.request_of({"m": tokens * rows_per_token, **fields}, device)
+        except Declined:
+            return False
+        return dispatch.chooser.would_run(request)
+
+    return is_enabled() and takes(_DECODE_TOKENS) and any(map(takes, _PROMPT_TOKENS))
 
 
 def store(layer: torch.nn.Module, names: tuple[str | None, ...], weight: PackedWeight) -> None:
