@@ -25,6 +25,7 @@ from gemmpick.backends.launch import make_call, run
 from gemmpick.backends.templates import emitted_parameters
 from gemmpick.gemm.operands import operands
 from gemmpick.gemm.problem import make_problem, resized
+from gemmpick.model.features.candidates import Candidates
 from gemmpick.planning.pools import random_kernels
 
 NAMES = "a b c bias scale_a scale_b d workspace zeros gamma weighted squares offsets a_rows".split()  # noqa: SIM905
@@ -267,3 +268,20 @@ def test_a_wide_fp32_tile_stores_its_columns_without_spilling(tmp_path):
     family = make_problem(64, 64, 64, dtype="fp32").family
     build = build_batch(BACKENDS["cuda"], [config], family, BuildCache(tmp_path))[config]
     assert (build.error, build.spill_bytes) == ("", 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "tile_n", "schedule"),
+    [
+        ({"dtype": "fp8_e4m3", "scaling": "block"}, 128, "cooperative"),
+        ({"b_dtype": "int4", "gather": True, "epilogue": "swiglu"}, 32, "pingpong"),
+    ],
+)
+def test_the_fullest_kernels_for_experts_spill_only_if_the_rule_says_so(tmp_path, fields, tile_n, schedule):
+    needs_compiler("cuda")
+    family, shared = make_problem(64, 256, 256, experts=4, **fields).family, {"tile_m": 256, "swap_ab": True}
+    stages = 2 if schedule == "cooperative" else 4
+    for tile_k in 128, 256:
+        config = CudaConfig(**shared, tile_n=tile_n, tile_k=tile_k, stages=stages, schedule=schedule)
+        build = build_batch(BACKENDS["cuda"], [config], family, BuildCache(tmp_path))[config]
+        assert not build.error and (not build.spill_bytes or Candidates([config]).spill(family)[0])

@@ -229,6 +229,11 @@ def spills(c: Columns, family: Family) -> Array:
     streams = c["stream_k"] != 0
     crowded = (c["schedule"] == PINGPONG) & (kept > 0) & (is_full | streams & (family.out_bytes == 4))
     crowded |= streams & (kept == _LEAST_LOADER_REGISTERS)
+    # With experts, a deep stage tips the fullest consumers over.
+    if family.grouped and family.scaling == "block":
+        crowded |= (c["tile_k"] > 128) & (c["swap_ab"] != 0) & (kept > 0) & (accumulators(c) >= 128)
+    if family.gather and family.unpacks_b:
+        crowded |= (c["tile_k"] > 128) & (c["schedule"] == PINGPONG) & (accumulators(c) >= 64)
     return (c["split_k"] == 1) & (spare < needed) | cramped | crowded
 
 
