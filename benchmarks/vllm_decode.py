@@ -80,7 +80,9 @@ def start_engine(options):
     os.environ.setdefault("VLLM_DEEP_GEMM_WARMUP", "skip")
     from vllm import LLM
 
-    with patch("vllm.v1.worker.gpu_worker.warmup_kernels"):
+    # It would import itself again, in a child, to inspect the model's class.
+    in_process = patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+    with in_process, patch("vllm.v1.worker.gpu_worker.warmup_kernels"):
         return LLM(
             str(options.folder / options.name),
             load_format="dummy",
