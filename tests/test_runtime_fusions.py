@@ -26,6 +26,8 @@ from torch._dynamo.backends.common import aot_autograd  # noqa: E402
 from torch._inductor import config  # noqa: E402
 from torch._inductor.custom_graph_pass import CustomGraphPass  # noqa: E402
 from torch._inductor.decomposition import select_decomp_table  # noqa: E402
+from torch._inductor.fx_passes import pad_mm, post_grad  # noqa: E402
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
 from gemmpick import runtime  # noqa: E402
@@ -307,6 +309,46 @@ def test_enable_gives_inductor_the_pass_after_the_one_that_is_there(monkeypatch,
     assert "2 norms fused" in caplog.messages
     assert epilogues(runtime.usage()) == FUSED_BLOCK
     assert_as_exact(ours, stock, block, arguments)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma"])
+def test_inductors_padding_of_m_hides_no_pattern(monkeypatch, tmp_path, kind):
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    # As on a GPU, it pads, and takes biases out of products.
+    monkeypatch.setattr(pad_mm, "check_device", lambda a, _: a.dim() == 2)
+    monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
+    monkeypatch.setattr(post_grad, "is_gpu", lambda _: True)
+    model = Decoder(kind).bfloat16()
+    with config.patch(force_shape_pad=True), runtime.enable(min_gain=0, wait=True):
+        function = torch.compile(model.forward, fullgraph=True)
+        ran = check(model, [torch.randint(256, (2, 5))], function)
+    assert (ran.get("residual_norm"), sum(ran.values())) == (4, 10)
+
+
+@pytest.mark.parametrize(
+    ("padding", "kept", "is_ours", "stays"),
+    [
+        ((0, 0, 0, 3), 5, True, False),
+        ((0, 0, 0, 3), 5, False, True),
+        ((0, 0, 0, 3), 6, True, True),
+        ((0, 0, 3, 0), 5, True, True),
+    ],
+)
+def test_padding_goes_only_if_it_changes_nothing_and_our_kernel_runs(
+    monkeypatch, padding, kept, is_ours, stays
+):
+    monkeypatch.setattr(Chooser, "would_run", lambda *_: is_ours)
+    operands = [torch.randn(*shape).bfloat16() for shape in ((5, WIDTH), (WIDTH, 64), (64,))]
+
+    def layer(x, b, bias):
+        return (F.pad(x, padding, value=2) @ b + bias)[:kept]
+
+    module = make_fx(layer, tracing_mode="fake")(*operands)
+    fuse(module.graph)
+    module.recompile()
+    assert ("constant_pad_nd" in module.code) == stays
+    torch.testing.assert_close(module(*operands), layer(*operands), rtol=0.02, atol=0.1)
 
 
 def test_every_thread_has_the_pass_and_its_uuid_follows_the_settings():

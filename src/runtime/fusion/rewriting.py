@@ -13,13 +13,14 @@ from torch.fx import Graph, Node
 from .. import dispatch
 from ..counter import Declined
 from ..fused_operators import AROUND_NORM, GATED_LINEAR, gate_call, norm_calls
-from ..fused_products import Form, Tensors, is_steady, pays, request_at
+from ..fused_products import Form, Tensors, is_steady, pays, present, request_at
 from ..torch_private import example_size, named_arguments, sort_graph
 from .editing import Editor
 from .gates import Gate, find_gate
 from .linears import Linear, linear_at
 from .nodes import is_constant, is_input, is_tensor, value
 from .norms import Norm, Sandwich, find_norm, sandwich_of
+from .padding import unpadded_at
 
 _SOME_ROWS = 16, 512  # that stand for a symbolic M: a step of decoding, and a prompt
 _ODD_LAYOUT = "a result is not contiguous, or has sizes that are unknown while compiling"
@@ -37,6 +38,9 @@ def fuse(
     The finders are for a program's own operators. A graph in which nothing pays is left as it is.
     """
     editor, outcomes = Editor(graph), Counter[tuple[str, str]]()
+    for node in list(graph.nodes):
+        if linear := _first(node, (unpadded_at,)):
+            _drop_padding(editor, node, linear)
     for node in list(graph.nodes):
         if gate := _first(node, (find_gate, *gate_finders)):
             outcomes["gate", _outcome(partial(_fuse_gate, editor, gate))] += 1
@@ -110,6 +114,23 @@ def _may_load_early(linear: Linear) -> bool:
     return (linear.constant_b or not is_input(linear.x)) and all(
         map(is_constant, filter(None, (linear.b, linear.up, linear.scale_b, linear.zeros)))
     )
+
+
+def _drop_padding(editor: Editor, result: Node, linear: Linear) -> None:
+    """On our kernels it only costs a copy, and it would hide the patterns around the product."""
+    x, bias = linear.x, linear.bias
+    if not (_has_examples(linear) and isinstance(rows := value(x).shape[0], int)):
+        return
+    given = present(a=_example(x), b=_examples(linear)[0], bias=_example(bias))
+    try:
+        if not dispatch.chooser.would_run(request_at(rows, given, Form(), value(x).device)):
+            return
+    except Declined:
+        return
+    b = linear.b if linear.transposed else editor.call(result, _aten.permute.default, linear.b, [1, 0])
+    product = (_aten.addmm.default, bias) if bias else (_aten.mm.default,)
+    editor.replace(result, editor.call(result, *product, x, b))
+    editor.remove([result])
 
 
 def _fuse_gate(editor: Editor, gate: Gate) -> None:
