@@ -53,12 +53,14 @@ _MIXTURE |= {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+# As in the real checkpoint. In fp8, a router's random weights round to zero, and all tokens go the same way.
+_ROUTERS = [f"model.layers.{layer}.mlp.gate" for layer in range(_MIXTURE["num_hidden_layers"])]
 MODELS = {
     "qwen2.5-7b": _model("qwen2", "Qwen2", 3584, 18944, 28, 4, 28, vocab_size=152064),
     "qwen3-8b-fp8": _QWEN3 | {"quantization_config": _FP8},
     "qwen3-8b-int4": _QWEN3 | {"quantization_config": _INT4},
     "qwen3-30b-a3b": _MIXTURE,
-    "qwen3-30b-a3b-fp8": _MIXTURE | {"quantization_config": _FP8},
+    "qwen3-30b-a3b-fp8": _MIXTURE | {"quantization_config": _FP8 | {"modules_to_not_convert": _ROUTERS}},
 }
 BATCHES, PROMPT_TOKENS, FIRST_STEPS, TIMED_STEPS, PROFILED_STEPS = (1, 16, 64), 64, 8, 64, 24
 _LONGEST_GAP_NS = 5000  # between the kernels of a graph; a longer one is a wait for the host

@@ -18,6 +18,8 @@ from vllm.config.device import DeviceConfig  # noqa: E402
 from vllm.config.utils import Range  # noqa: E402
 from vllm.logger import _print_info_once  # noqa: E402
 from vllm.model_executor.layers import activation, layernorm, linear  # noqa: E402
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config  # noqa: E402
+from vllm_decode import MODELS  # noqa: E402
 from vllm_host import EXPERTS, HIDDEN, INNER, TOP_K, load_experts, load_linear, quant_config  # noqa: E402
 
 from gemmpick import runtime  # noqa: E402
@@ -77,6 +79,15 @@ def test_a_layer_stays_with_vllm_if_we_would_lose_in_decode_or_on_prompts(
 ):
     monkeypatch.setattr(Chooser, "would_run", lambda _, request: request.problem.m not in losing)
     assert would_run(n=HIDDEN, k=HIDDEN, dtype="fp8_e4m3", scaling="block") == is_ours
+
+
+def test_the_benchmarks_fp8_mixture_keeps_its_routers_in_16_bits(engine):
+    config = Fp8Config.from_config(MODELS["qwen3-30b-a3b-fp8"]["quantization_config"])
+    router, other = (
+        linear.ReplicatedLinear(HIDDEN, INNER, quant_config=config, prefix=f"model.layers.11.{name}")
+        for name in ("mlp.gate", "self_attn.o_proj")
+    )
+    assert (router.weight.dtype, other.weight.dtype) == (torch.bfloat16, torch.float8_e4m3fn)
 
 
 def routing():
