@@ -27,7 +27,7 @@ from torch_timing import add_runtime_options, locked, make_parser
 from turns import Turns
 
 _CRASHES_IN_A_SUITE = 3  # after these, a contender is left out of it
-_JOBS = {"warm": 12, "time": 6}  # copies of the operands for a timing take up to 13 GB
+_JOBS = {"warm": 12, "time": 6}  # a timing holds many copies of its operands
 
 
 def serve(options, pipe):

@@ -104,7 +104,7 @@ def score(model: Annotated[Path | None, typer.Argument()] = None):
     rows["mean of those"] = pd.DataFrame(rows).mean(axis=1)
     rows["plain, on the reference suite"] = quality(predictor, timings_of("plain"))
     rows["CUTLASS, on the held-out suite"] = quality(predictor, DATASETS / "eval/held_out")
-    rows |= {name: quality(predictor, timings_of(name)) for name in SERVED if timings_of(name).exists()}
+    rows |= {name: quality(predictor, timings_of(name)) for name in SERVED}
     print(pd.DataFrame(rows).T[SHOWN].to_string(float_format="{:.2%}".format))
 
 

@@ -1,7 +1,6 @@
 import gc
 import re
 import shutil
-from importlib import metadata
 
 import pytest
 from hypothesis import settings
@@ -13,7 +12,9 @@ from gemmpick.autotuner.registry.datasets import (
     read_timings,
 )
 from gemmpick.autotuner.timing.devices import find_devices
+from gemmpick.backends import BACKENDS
 from gemmpick.gemm.errors import GemmpickError
+from gemmpick.model.picking.installed import is_installed
 from gemmpick.workflows.featurise import feature_table
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -29,7 +30,7 @@ def pytest_collection_modifyitems(items):
     for marker, program in {"nvcc": "nvcc", "chromium": "chromedriver", "slurm": "slurmctld"}.items():
         if not shutil.which(program):
             missing[marker] = f"{program} is not on PATH"
-    has_tile = any(metadata.distributions(name="nvidia-cuda-tileiras"))
+    has_tile = is_installed(BACKENDS["tile"])
     for item in items:
         if item.get_closest_marker("gpu") and not has_tile and re.search(r"\btile(\b|_\d)", item.name):
             item.add_marker(pytest.mark.skip(reason=f"{item.name}: the `tile` extra is not installed"))

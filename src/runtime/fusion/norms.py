@@ -42,7 +42,6 @@ class Sandwich(NamedTuple):
     after: list[Linear]
     weight: Node | None  # the norm's, in bf16
     adds_one: bool  # it scales by 1 + weight, as Gemma's does
-    inner: set[Node]
 
 
 def find_norm(scale: Node) -> Norm | None:
@@ -157,7 +156,7 @@ def sandwich_of(norm: Norm) -> Sandwich:
     inner.difference_update(norm.sums)
     if not is_private(inner, [*norm.sums, *(each.node for each in after)]):
         raise Declined("something besides linear layers needs it, or one of its intermediate values")
-    return Sandwich(before, residual, after, weight, adds_one, inner)
+    return Sandwich(before, residual, after, weight, adds_one)
 
 
 def _joins_constants(node: Node) -> bool:

@@ -35,7 +35,7 @@ def fuse(
 ) -> list[str]:
     """Returns what became of the patterns that it found, as lines for a log.
 
-    The finders are for a program's own operators. A graph in which nothing pays is left as it is.
+    The finders are for a program's own operators. A pattern that does not pay is left as it is.
     """
     editor, outcomes = Editor(graph), Counter[tuple[str, str]]()
     for node in list(graph.nodes):
