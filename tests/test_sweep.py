@@ -111,3 +111,8 @@ def test_eval_without_a_gpu_says_so(registry):
         "--db", registry.path, "--phase", "eval", program=SCHEDULER, status=1, env=hidden
     )
     assert "no SM90 GPU" in output
+
+
+def test_a_worker_that_ends_as_the_sweep_is_stopped_blames_no_kernel(registry):
+    assert sweep(registry, ScriptedRunner({3: "exit"}, pause_s=1), time_limit_s=0.5).timed_out
+    assert "crash" not in set(registry.measurements()["status"])

@@ -174,6 +174,9 @@ class _Sweep:
                 except JobError as error:
                     self._tally.problem_errors.append(f"{task.problem}: {error}")
                     continue
+                # A signal to the whole process group ends the worker too, which is no fault of a kernel's.
+                if self._stop.is_set() and any(each.status == CRASH for each, _ in outcomes.values()):
+                    break
                 stored.result()
                 stored = recorder.submit(
                     self._record, task, outcomes, runner.device, time.monotonic() - started
