@@ -94,7 +94,10 @@ def write_table(table: pd.DataFrame, path: Path, kind: str, **facts: Any) -> Non
     )
     arrow = arrow.replace_schema_metadata({**arrow.schema.metadata, "gemmpick": json.dumps(header)})
     sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(sink, arrow.schema, compression="zstd", compression_level=9) as writer:
+    repeating = [field.name for field in arrow.schema if not pa.types.is_floating(field.type)]
+    with pq.ParquetWriter(
+        sink, arrow.schema, compression="zstd", compression_level=9, use_dictionary=repeating
+    ) as writer:
         writer.write_table(arrow)
         writer.add_key_value_metadata({"checksum": _CHECKSUM_MARK + b"0" * _CHECKSUM_DIGITS})
     content = bytearray(sink.getvalue())

@@ -94,7 +94,9 @@ class Explorer:
             offered += [each.kernel for each in search(name, problem, gpu, self._score, _FINDS, cuts=True)]
         each = Candidates(list(dict.fromkeys(offered)))
         usable = np.equal(each.rejections(first), "") & ~each.spill(family)
-        usable &= self._admits(Extractor(each.hardware(family), gpu, family)(sizes_of(first)))
+        if self._only:  # a feature may have its value on only some of the problems
+            extractor = Extractor(each.hardware(family), gpu, family)
+            usable &= np.any([self._admits(extractor(sizes_of(p))) for p in self._problems], axis=0)
         if not usable.any():
             raise GemmpickError(f"the {name} back end has no such kernel for {first}")
         return Candidates(list(compress(each.configs, usable)))
