@@ -26,7 +26,7 @@ lint: .venv/installed-test
 model: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[torch]'
 	$(BIN)/gemmpick features $(DATA:%=--db %) $(SUITES:%=--without %) --out runs/features.parquet
-	$(BIN)/gemmpick train --features runs/features.parquet --ranker mlp --members 2 --epochs 45 --val-frac 0 --out src/model/h100-sxm.npz
+	$(BIN)/gemmpick train --features runs/features.parquet --ranker mlp --members 2 --epochs 60 --val-frac 0 --out src/model/h100-sxm.npz
 	$(BEST_TIMINGS)
 
 # Rebuilds the published report, and the best timings, from datasets/eval.

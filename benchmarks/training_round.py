@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import typer
+from gaps import gap_plan
 from settings import FAMILY_DATA, SETTINGS, SUITES, request_of, setting_of
 
 from gemmpick.api import load_selector
@@ -21,10 +22,10 @@ from gemmpick.autotuner.records import OK, SCREEN, SKEWED, SWEEP, launches_per_g
 from gemmpick.autotuner.registry import Registry
 from gemmpick.autotuner.registry.datasets import EXPERT_SUITES, TRAINING_DATA, export_table, read_measurements
 from gemmpick.backends import BACKENDS, can_take
-from gemmpick.backends.frames import configs_by_problem, is_ours
+from gemmpick.backends.frames import is_ours
 from gemmpick.gemm.errors import InputError
 from gemmpick.gemm.gpu import H100_SXM
-from gemmpick.gemm.problem import Family
+from gemmpick.gemm.problem import Family, resized
 from gemmpick.gemm.request import Options, Request
 from gemmpick.model.features.candidates import Candidates
 from gemmpick.model.picking.whole_space import search
@@ -72,6 +73,8 @@ RIVALS = (
     Draw("medium", 40, 1),
     Draw("gradient", 30, 1),
 )
+# These are only scored. Each kernel that is added is timed on about one.
+GAPS = Draw("usual", 1000, 0), Draw("medium", 150, 0), Draw("gradient", 80, 0), Draw("last_wave", 50, 0)
 PADDED_ONE_IN = 7
 # Each family's share of the problems, and of those that TMA cannot load. Others have 0.6 and 0.3.
 WEIGHTS = {
@@ -133,9 +136,7 @@ MIXES = {
     "waves": (12, {"last_wave": 0.4, "gradient": 0.25, "usual": 0.15, "medium": 0.1, "deep": 0.1}),
 }
 SKEWED_ONE_IN = 3
-# The part `stale` times the H100's kernels that copy A again, since their stored times are of another copy.
-STALE, LONGEST_STALE_US = ("nt", "nn", "batched_nt"), 1000
-PARTS, ALL = [*FIRST_ROUND, "stale"], ",".join(SETTINGS)
+PARTS, ALL = list(FIRST_ROUND), ",".join(SETTINGS)
 
 app = typer.Typer(help=__doc__)
 
@@ -145,6 +146,12 @@ def drawn(family, draw, weight, random, excluded):
     if draw.kind == "usual":
         return training_problems(family, count, seed, excluded, draw.odd)
     return edge_problems(family, draw.kind, count, seed, excluded, draw.odd)
+
+
+def aligned(problem):
+    """Where M is the pitch of A, most random values of it would admit only the kernels that copy A."""
+    step = 8 if problem.layout[0] == "N" else 1
+    return resized(problem, problem.m + -problem.m % step, problem.n, problem.k)
 
 
 def planned(selector, backend, contenders, size, random):
@@ -236,18 +243,6 @@ def explored(selector, share, scale, random):
     return items
 
 
-def stale(setting):
-    table, family = (
-        read_measurements([FAMILY_DATA / setting / "train.parquet"]),
-        request_of(setting).problem.family,
-    )
-    is_short = table["problem"].map(typical_us) <= LONGEST_STALE_US
-    table = table[is_ours(table) & is_short & (table["gpu"] == H100_SXM.name)]
-    codes, configs = pd.factorize(table["config"])
-    copies_a = ~Candidates(list(configs)).hardware(family).reads_in_place
-    return configs_by_problem(table[copies_a[codes]])
-
-
 def expected_s(problem, contenders):
     """A guess at the timer's time. It takes about 300 timings a second of short products."""
     launches = launches_per_graph(problem)
@@ -264,9 +259,7 @@ def first(folder: Path, seed: int = 0, scale: float = 1.0, parts: str = ",".join
         if (db := folder / f"{part}.db").exists():
             raise typer.BadParameter(f"{db} exists, and new plans would add to its own")
         plans = {}
-        for setting in STALE if part == "stale" else ():
-            plans[f"stale-{setting}-{seed}", SWEEP] = stale(setting)
-        for index, share in enumerate(FIRST_ROUND.get(part, ())):
+        for index, share in enumerate(FIRST_ROUND[part]):
             if share.setting in wanted:
                 random = np.random.default_rng([seed, PARTS.index(part), index])
                 plans |= with_protocols(
@@ -286,7 +279,11 @@ def first(folder: Path, seed: int = 0, scale: float = 1.0, parts: str = ",".join
 
 @app.command()
 def plan(
-    db: Path, seed: int = 0, scale: float = 1.0, parts: str = "long,short,odd,rivals", settings: str = ALL
+    db: Path,
+    seed: int = 0,
+    scale: float = 1.0,
+    parts: str = "long,short,gaps,odd,rivals",
+    settings: str = ALL,
 ):
     selector, wanted = load_selector(), named(settings)
     for index, name in enumerate(SETTINGS):
@@ -305,7 +302,16 @@ def plan(
             "odd": (GENERAL, odd_weight, ANY, 4 + 4 * odd_weight),
         }
         for part in parts.split(","):
-            if is_served(family) and part != "short":
+            if is_served(family) and part not in ("short", "gaps"):
+                continue
+            if part == "gaps":
+                draws = GAPS[: 1 if is_served(family) else None]
+                problems = [p for draw in draws for p in drawn(family, draw, scale, random, excluded)]
+                problems = [problems[index] for index in random.permutation(len(problems))]
+                problems = [*map(aligned, problems[::2]), *problems[1::2]]
+                problems = [p for p in problems if can_take(FAST, p) and not BACKENDS[FAST].needs_padding(p)]
+                items = gap_plan(selector, FAST, problems, round((80 + 90 * weight) * scale), random)
+                add_plan(db, f"{part}-{name}-{seed}", items, SWEEP)
                 continue
             if part == "rivals":
                 share = 2 if fast == ANY else min(odd_weight, 4)
@@ -328,8 +334,15 @@ def plan(
 
 @app.command()
 def store(dbs: list[Path], name: str = typer.Option(help="Of the plain family's new file.")):
-    """Takes registries, or their exports. A new timing replaces a stored one of the same item."""
-    table = read_measurements(dbs)
+    """A new timing replaces a stored one of the same item. Kernels that spilled registers are left out."""
+    table, spilled = read_measurements(dbs), set()
+    for db in dbs:
+        with Registry(db) as registry:
+            spilled |= set(
+                map(tuple, registry.builds().query("spill_bytes > 0")[["kernel", "family"]].values)
+            )
+    units = zip(table["config"], table["problem"], strict=True)
+    table = table[[(config.kernel.name, problem.family.name) not in spilled for config, problem in units]]
     folders = [
         setting_of(gpu, problem.family) for gpu, problem in zip(table["gpu"], table["problem"], strict=True)
     ]

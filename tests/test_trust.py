@@ -127,3 +127,9 @@ def test_a_remembered_route_is_the_one_that_would_be_found(selections):
         assert remembered.shortlist.kind == found.shortlist.kind
         assert remembered.shortlist.source.setting == found.shortlist.source.setting
         assert remembered.fit.tolist() == found.fit.tolist()
+
+
+@pytest.mark.parametrize("layout", ["NN", "NT"])
+@pytest.mark.parametrize("m", [7, 13, 27, 53, 101, 203, 405])
+def test_every_range_of_an_odd_m_has_a_kernel_that_copies_a_and_splits_a_long_k(layout, m):
+    assert gemmpick.select(m, 128, 16384, layout=layout, backends=["cuda"]).best.config.split_k > 1

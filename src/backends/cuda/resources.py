@@ -114,6 +114,15 @@ def fusion_registers(c: Columns, family: Family) -> Array:
     )
 
 
+def registers(c: Columns, family: Family) -> Array:
+    """About what ptxas uses if nothing limits it."""
+    used = all_sums(c, family) + fusion_registers(c, family) + 26
+    if family.unpacks_b:  # it unpacks into a set of 16 for each box and block of rows, up to four
+        sets = c["tile_k"] // 64 * 2 * accumulators(c) // c["tile_n"]
+        used = used + 16 * (np.minimum(sets, 4) - 3)
+    return used
+
+
 def strips(c: Columns, family: Family) -> tuple[Array, Array]:
     """For the operands along tile_m and tile_n: 0 if K is contiguous, else the width of TMA's loads."""
     a, b = (c["copy_a"] == 0) & (family.layout[0] == "N"), family.layout[1] == "T"
@@ -229,6 +238,9 @@ def spills(c: Columns, family: Family) -> Array:
     streams = c["stream_k"] != 0
     crowded = (c["schedule"] == PINGPONG) & (kept > 0) & (is_full | streams & (family.out_bytes == 4))
     crowded |= streams & (kept == _LEAST_LOADER_REGISTERS)
+    # A bias and scales stay in registers while the parts of a cut tile are summed.
+    if family.has_bias or family.scaling:
+        crowded |= streams & (accumulators(c) >= 64)
     # With experts, a deep stage tips the fullest consumers over.
     if family.grouped and family.scaling == "block":
         crowded |= (c["tile_k"] > 128) & (c["swap_ab"] != 0) & (kept > 0) & (accumulators(c) >= 128)
@@ -244,11 +256,7 @@ def hardware(c: Columns, family: Family) -> Hardware:
         swap_ab=c["swap_ab"] != 0,
         smem_bytes=placed["smem_bytes"],
         threads=placed["threads"],
-        registers=np.where(
-            placed["loader_registers"],
-            168,
-            all_sums(c, family) + fusion_registers(c, family) + 26 + 16 * family.unpacks_b,
-        ),
+        registers=np.where(placed["loader_registers"], 168, registers(c, family)),
         accumulators=all_sums(c, family),
         persistent=c["schedule"] != PLAIN,
         overlapped_epilogue=c["schedule"] == PINGPONG,

@@ -24,8 +24,8 @@ _FEWEST = 128  # of a back end on a shortlist; it has more for as long as they g
 _SPARE = 1.5  # problems that the probes did not include will want others
 _HOPELESS = 0.6  # it does not matter how much further than this a log time is from the best
 # Both grow with the data, since a catalogue from few timings has few kernels to tell apart.
-_ENTRANTS, _PROBES = (300, 1200), (240, 900)
-_TIMINGS_PER_ENTRANT, _TIMINGS_PER_PROBE = 120, 300
+_ENTRANTS, _PROBES = (300, 1200), (240, 1000)
+_TIMINGS_PER_ENTRANT, _TIMINGS_PER_PROBE = 32, 45
 _TREES_SLOWER = 6
 
 
@@ -125,6 +125,10 @@ def choose_catalogue(
         asked = probes(family, m_range, count, random, list(problems))
         for _ in range(4):
             asked += probes(family, m_range, count // 12, random, list(problems), odd_sides(family, random))
+        if (
+            family.layout[0] == "N"
+        ):  # most M admit only the kernels that copy A, so no draw may leave them out
+            asked += probes(family, m_range, count // 3, np.random.default_rng(m_range), list(problems), "m")
         asked[::3] = [replace(problem, constant_b=True) for problem in asked[::3]]
         shortlists.append(
             _shortlist([list(dict.fromkeys(own)) for own in entrants.values()], asked, predictor, gpu)

@@ -1,0 +1,67 @@
+"""Plans for the gaps in a catalogue: problems on which the ranker prefers a kernel that was never timed."""
+
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+
+from gemmpick.gemm.gpu import H100_SXM
+from gemmpick.gemm.problem import Family
+from gemmpick.model.features.candidates import Candidates, padded_as_needed, padding_backends
+from gemmpick.model.features.extractor import Extractor
+from gemmpick.model.features.sizes import sizes_of, stacked
+from gemmpick.model.picking.whole_space import search
+from gemmpick.model.predictor import pick_score
+from gemmpick.model.training.catalogues import greedy_cover
+from gemmpick.planning.active import active_plan
+from gemmpick.planning.pools import promising_kernels
+from gemmpick.planning.sampling import Pool
+
+KERNELS_PER_SEARCH, FINDS, CONTENDERS = 3, 24, 12
+LEAST_GAIN, BARRED = 0.005, 1e3
+
+
+def scores_of(predictor, kernels, problems):
+    """As (problem, kernel), when launched early."""
+    each, family = Candidates(kernels), problems[0].family
+    hardware = replace(each.hardware(family), early_launch=np.ones(len(each), bool))
+    sizes = stacked(list(map(sizes_of, problems)))
+    scores = pick_score(predictor.on_all(Extractor(hardware, H100_SXM, family), sizes))
+    return np.where(each.able(problems, H100_SXM), scores, BARRED).astype(np.float32)
+
+
+def usable(backend, configs, problem):
+    listed = [(0, config.kernel) for config in configs if config.backend == backend]
+    listed = padded_as_needed(listed, problem.family, padding_backends([backend], problem))
+    each = Candidates([config for _, config in listed])
+    return list(compress(each.configs, ~each.spill(problem.family)))
+
+
+def gap_plan(selector, backend, problems, count, random):
+    """The `count` kernels that gain most over the catalogue, each on the problem where it gains most.
+
+    The problems are of one family, and all need padding or none does.
+    """
+    first, predictor = problems[0], selector.model.predictor
+    own, plain = (
+        selector.sources.nearest(H100_SXM, each, [backend]).kernels_for(first.family, H100_SXM)
+        for each in (first.family, Family())
+    )
+    known, offered = usable(backend, own, first), [*plain, *promising_kernels([backend], first.family)]
+    for problem in problems[: count // KERNELS_PER_SEARCH]:
+        offered += search(
+            backend, problem, H100_SXM, lambda given: pick_score(predictor.log_us(given)), FINDS, cuts=True
+        )
+    new = sorted(set(usable(backend, offered, first)) - set(known), key=lambda kernel: kernel.name)
+    listed, scores = scores_of(predictor, known, problems).min(axis=1), scores_of(predictor, new, problems)
+    columns = greedy_cover(scores, count, listed)
+    gains, winners = listed - scores[:, columns].min(axis=1), scores[:, columns].argmin(axis=1)
+    hardest = {winners[row]: row for row in np.argsort(gains) if gains[row] > LEAST_GAIN}
+    added = [new[columns[place]] for place in hardest]
+    print(
+        f"{first.family.name}: {len(added)} kernels should gain {np.maximum(gains, 0).mean():.1%},"
+        f" and over 10% on {(gains > 0.1).mean():.1%} of the problems"
+    )
+    pool = Pool([*known, *added], H100_SXM, first.family)
+    chosen = [problems[row] for row in hardest.values()]
+    return active_plan(predictor, chosen, pool, set(added), CONTENDERS, None, random)
