@@ -106,7 +106,10 @@ def _account(selector: Selector, request: Request, pick: Pick) -> Account:
     estimator = Estimator(hardware, request.gpu, problem.family)
     at = estimator(sizes_of(problem))
     least_us = at.bound_us[:, 0] / _PEAK_OVER_TYPICAL
-    bounds_us = {name: round(us, 2) for name, us in zip(BOUNDS, least_us.tolist(), strict=True)}
+    # A bound and the time are both estimates. Where they disagree, the ranker's is the better informed.
+    bounds_us = {
+        name: min(round(us, 2), pick.predicted_us) for name, us in zip(BOUNDS, least_us.tolist(), strict=True)
+    }
     bound = BOUNDS[least_us.argmax()]
     useful = at.size_fill.prod().item() * problem.k / (at.k_steps * at.tile_k).item()
     return Account(
