@@ -7,7 +7,7 @@ import numpy as np
 
 from gemmpick.gemm.gpu import H100_SXM
 from gemmpick.gemm.problem import Family
-from gemmpick.model.features.candidates import Candidates, padded_as_needed, padding_backends
+from gemmpick.model.features.candidates import Candidates
 from gemmpick.model.features.extractor import Extractor
 from gemmpick.model.features.sizes import sizes_of, stacked
 from gemmpick.model.picking.whole_space import search
@@ -30,38 +30,40 @@ def scores_of(predictor, kernels, problems):
     return np.where(each.able(problems, H100_SXM), scores, BARRED).astype(np.float32)
 
 
-def usable(backend, configs, problem):
-    listed = [(0, config.kernel) for config in configs if config.backend == backend]
-    listed = padded_as_needed(listed, problem.family, padding_backends([backend], problem))
-    each = Candidates([config for _, config in listed])
-    return list(compress(each.configs, ~each.spill(problem.family)))
+def catalogued(selector, backend, family):
+    """The counterparts in that family of its nearest catalogue, and of the plain family's."""
+    sources = (selector.sources.nearest(H100_SXM, each, [backend]) for each in (family, Family()))
+    return [source.kernels_for(family, H100_SXM) for source in sources]
+
+
+def usable(backend, configs, family):
+    """The back end's kernels among them that neither spill nor pad."""
+    each = Candidates(list(dict.fromkeys(config.kernel for config in configs if config.backend == backend)))
+    return list(compress(each.configs, ~each.spill(family) & ~each.hardware(family).pads))
 
 
 def gap_plan(selector, backend, problems, count, random):
     """The `count` kernels that gain most over the catalogue, each on the problem where it gains most.
 
-    The problems are of one family, and all need padding or none does.
+    The problems are of one family, and none needs padding.
     """
-    first, predictor = problems[0], selector.model.predictor
-    own, plain = (
-        selector.sources.nearest(H100_SXM, each, [backend]).kernels_for(first.family, H100_SXM)
-        for each in (first.family, Family())
-    )
-    known, offered = usable(backend, own, first), [*plain, *promising_kernels([backend], first.family)]
+    family, predictor = problems[0].family, selector.model.predictor
+    own, plain = catalogued(selector, backend, family)
+    known, offered = usable(backend, own, family), [*plain, *promising_kernels([backend], family)]
     for problem in problems[: count // KERNELS_PER_SEARCH]:
         offered += search(
             backend, problem, H100_SXM, lambda given: pick_score(predictor.log_us(given)), FINDS, cuts=True
         )
-    new = sorted(set(usable(backend, offered, first)) - set(known), key=lambda kernel: kernel.name)
+    new = sorted(set(usable(backend, offered, family)) - set(known), key=lambda kernel: kernel.name)
     listed, scores = scores_of(predictor, known, problems).min(axis=1), scores_of(predictor, new, problems)
     columns = greedy_cover(scores, count, listed)
     gains, winners = listed - scores[:, columns].min(axis=1), scores[:, columns].argmin(axis=1)
     hardest = {winners[row]: row for row in np.argsort(gains) if gains[row] > LEAST_GAIN}
     added = [new[columns[place]] for place in hardest]
     print(
-        f"{first.family.name}: {len(added)} kernels should gain {np.maximum(gains, 0).mean():.1%},"
+        f"{family.name}: {len(added)} kernels should gain {np.maximum(gains, 0).mean():.1%},"
         f" and over 10% on {(gains > 0.1).mean():.1%} of the problems"
     )
-    pool = Pool([*known, *added], H100_SXM, first.family)
+    pool = Pool([*known, *added], H100_SXM, family)
     chosen = [problems[row] for row in hardest.values()]
     return active_plan(predictor, chosen, pool, set(added), CONTENDERS, None, random)

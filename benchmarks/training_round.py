@@ -7,14 +7,14 @@ store DB...  adds the timings to datasets/, for `make model`
 `--settings block,int4` keeps a plan to some families.
 """
 
-from itertools import compress
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import typer
-from gaps import gap_plan
+from gaps import catalogued, gap_plan, usable
 from settings import FAMILY_DATA, SETTINGS, SUITES, request_of, setting_of
 
 from gemmpick.api import load_selector
@@ -25,9 +25,8 @@ from gemmpick.backends import BACKENDS, can_take
 from gemmpick.backends.frames import is_ours
 from gemmpick.gemm.errors import InputError
 from gemmpick.gemm.gpu import H100_SXM
-from gemmpick.gemm.problem import Family, resized
+from gemmpick.gemm.problem import resized
 from gemmpick.gemm.request import Options, Request
-from gemmpick.model.features.candidates import Candidates
 from gemmpick.model.picking.whole_space import search
 from gemmpick.model.predictor import pick_score
 from gemmpick.planning.active import active_plan, best_additions
@@ -161,19 +160,14 @@ def planned(selector, backend, contenders, size, random):
         return {}
     family, predictor = problems[0].family, selector.model.predictor
     problems = [problems[index] for index in random.permutation(len(problems))]
-    sources = [selector.sources.nearest(H100_SXM, each, [backend]) for each in (family, Family())]
-    offered = {
-        c.kernel for each in sources for c in each.kernels_for(family, H100_SXM) if c.backend == backend
-    }
+    offered = list(chain(*catalogued(selector, backend, family)))
 
     def score(given):
         return pick_score(predictor.log_us(given))
 
     for problem in problems[: size // 3]:
-        found = search(backend, problem, H100_SXM, score, 12, cuts=predictor.has_seen("cuts_last_wave"))
-        offered |= {config.kernel for config in found}
-    each = Candidates(list(offered))
-    offered = list(compress(each.configs, ~each.spill(family) & ~each.hardware(family).pads))
+        offered += search(backend, problem, H100_SXM, score, 12, cuts=predictor.has_seen("cuts_last_wave"))
+    offered = usable(backend, offered, family)
     pool = Pool(
         best_additions(predictor, offered, problems[: 2 * size], (), size, H100_SXM), H100_SXM, family
     )

@@ -125,9 +125,8 @@ def choose_catalogue(
         asked = probes(family, m_range, count, random, list(problems))
         for _ in range(4):
             asked += probes(family, m_range, count // 12, random, list(problems), odd_sides(family, random))
-        if (
-            family.layout[0] == "N"
-        ):  # most M admit only the kernels that copy A, so no draw may leave them out
+        # Most M admit only the kernels that copy A, so no draw may leave them out.
+        if family.layout[0] == "N":
             asked += probes(family, m_range, count // 3, np.random.default_rng(m_range), list(problems), "m")
         asked[::3] = [replace(problem, constant_b=True) for problem in asked[::3]]
         shortlists.append(
