@@ -67,6 +67,15 @@ def test_no_prediction_passes_the_roof_that_explain_draws(selections):
         )
 
 
+def test_a_kernel_that_reads_half_lines_needs_multicast_to_be_predicted_fast():
+    """On an H100 they take 728 and 565 µs."""
+    kernel = {"backend": "cuda", "tile_m": 128, "tile_n": 224, "tile_k": 64, "stages": 4, "swap_ab": True}
+    kernel |= {"schedule": "cooperative", "epilogue_schedule": "tma", "stream_k": True}
+    ranked = gemmpick.rank(10240, 2560, 8192, [kernel, kernel | {"cluster_m": 2}], layout="NT").ranked
+    assert [each.index for each in ranked] == [1, 0]
+    assert [each.predicted_us for each in ranked] == pytest.approx([565, 728], rel=0.12)
+
+
 def test_no_pick_spills(selections):
     for _, selection in selections:
         assert not Candidates([selection.best.config]).spill(selection.problem.family).any()

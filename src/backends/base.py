@@ -118,6 +118,7 @@ class Hardware:
     load_bytes: Array  # the widest load of an operand that the kernel's alignment allows, up to 16
     store_bytes: Array  # the same for the output
     lean_start: Array  # the first load waits for no other thread
+    half_lines: Array  # the operand along tile_n is read from L2 in pieces of half a line, or less
 
     def __len__(self) -> int:
         return len(self.tile_m)

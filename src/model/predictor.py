@@ -44,7 +44,8 @@ class Predictor:
     def members(self, given: Features, which: slice = ALL_MEMBERS, lists: int = 1) -> Array:
         """Log times as (ensemble member, timing style, candidate)."""
         log_us = self.outputs(given, which, lists)
-        return log_us + given.log_estimate if self._corrects_estimate else log_us
+        log_us = log_us + given.log_estimate if self._corrects_estimate else log_us
+        return log_us if given.log_least is None else np.maximum(log_us, given.log_least)
 
     @cached_property
     def _corrects_estimate(self) -> bool:

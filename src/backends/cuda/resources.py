@@ -275,4 +275,5 @@ def hardware(c: Columns, family: Family) -> Hardware:
         load_bytes=16 * ones,
         store_bytes=16 * ones,
         lean_start=ones == 1,
+        half_lines=(placed["column_strip"] > 0) & (placed["column_strip"] * family.in_bytes < 128),
     )

@@ -94,4 +94,5 @@ def hardware(c: Columns, family: Family) -> Hardware:
         load_bytes=np.full_like(c["tile_m"], 16),
         store_bytes=np.full_like(c["tile_m"], 16),
         lean_start=never,
+        half_lines=never,
     )

@@ -43,6 +43,7 @@ def hardware(c: Columns, _: Family) -> Hardware:
         **{name: c[name] for name in ("tile_n", "tile_k", "cluster_m")},
         **dict.fromkeys(("cluster_n", "cluster_k", "split_k", "swizzle"), ones),
         **dict.fromkeys(("persistent", "overlapped_epilogue", "stream_k", "early_b", "lean_start"), never),
+        half_lines=never,
         bounded_grid=never,
         pads=never,
         **dict.fromkeys(("staged_epilogue", "early_launch", "reads_in_place", "tma_loads"), always),

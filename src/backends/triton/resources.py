@@ -51,6 +51,7 @@ def hardware(c: Columns, family: Family) -> Hardware:
         **{name: c[name] for name in ("tile_m", "tile_n", "tile_k", "stages")},
         **dict.fromkeys(("cluster_m", "cluster_n", "cluster_k", "split_k", "swizzle"), ones),
         **dict.fromkeys(("swap_ab", "overlapped_epilogue", "stream_k", "early_b", "lean_start"), never),
+        half_lines=never,
         **dict.fromkeys(("staged_epilogue", "reads_in_place"), always),
         smem_bytes=smem_bytes(c, family),
         threads=32 * c["warps"],

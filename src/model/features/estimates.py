@@ -37,6 +37,9 @@ _SWAPPED_SCALES_COST = 0.2  # block scales of A along tile_n differ for every pa
 # between two uses of it, and is gone once that much more has. Both are fitted to Nsight Compute's counters.
 L2_KEEPS, _L2_FADES = 0.375, 0.12
 _STRADDLE_COST = 0.25  # 128 bytes of a row that is off the 32-byte grid touch five sectors, not four
+# L2 answers a request for half a line no sooner than one for a whole line. The fastest timings of kernels
+# that ask for half lines come to this many times its typical rate, if each request counts as a line.
+_L2_PEAK_OVER_TYPICAL = 2.4
 _SUM_BOUNDS = np.ones(len(BOUNDS))
 # The swizzle that the scheduler allows, by the number of tiles on the shorter side.
 _SWIZZLE_LIMIT = np.array([1, 1, 2, 4, 4, 4, 8], dtype=np.float32)
@@ -82,6 +85,7 @@ class Estimate(NamedTuple):
     tile_k: Array
     stages: Array
     blocks_per_sm: Array
+    least_us: Array | None  # what requests for half lines take, if any candidate makes them
 
 
 class Estimator:
@@ -105,6 +109,12 @@ class Estimator:
         self.tile, self.cluster = h.pair(h.tile_m, h.tile_n), h.pair(h.cluster_m, h.cluster_n)
         self.blocks_per_sm = blocks_per_sm(h)
         self.sms = usable_sms(h, gpu)
+        self._requests_us = None  # for each value of K and of the output
+        if h.half_lines.any():
+            shares = 1 / (h.tile_n * h.cluster_n) + 2 / (h.tile_m * h.cluster_m)
+            self._requests_us = (
+                h.half_lines * shares * self.in_bytes / gpu.l2_bytes_per_us / _L2_PEAK_OVER_TYPICAL
+            )
 
         # One wgmma takes 64 x tile_n x 32 bytes of K, and reads both operands from shared memory.
         tensor_cycles = 2 * 64 * h.tile_n * 16 / gpu.flops_per_sm_cycle
@@ -247,10 +257,13 @@ class Estimator:
             us += copied * (_COPY_US + 2 * a_bytes / self.gpu.dram_bytes_per_us)
         if self._pads is not None:
             us += self._padding_us(at, rows, a_bytes, b_bytes * batch, epilogue_us)
+        least_us = None
+        if self._requests_us is not None:
+            least_us = (self._requests_us if rows is None else self._requests_us[rows]) * (outputs * k)
         return Estimate(
             tiles, exact_tiles / padded, tile_fill, k_steps, k_parts, blocks,
             exact_waves, waves, sm_steps, sweep_bytes, l2_bytes, dram_bytes, bound_us, epilogue_us, us,
-            tile_k, stages, blocks_per_sm,
+            tile_k, stages, blocks_per_sm, least_us,
         )  # fmt: skip
 
     def _padding_us(

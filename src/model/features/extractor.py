@@ -82,9 +82,11 @@ class Features(NamedTuple):
     names: tuple[str, ...]
     matrix: Array
     log_estimate: Array  # of the time that a predictor corrects
+    log_least: Array | None = None  # of a time that no prediction may be below
 
     def take(self, columns: Array | slice) -> "Features":
-        return Features(self.names, self.matrix[:, columns], self.log_estimate[columns])
+        log_least = None if self.log_least is None else self.log_least[columns]
+        return Features(self.names, self.matrix[:, columns], self.log_estimate[columns], log_least)
 
 
 def _log_balance(gpu: Gpu) -> float:
@@ -198,7 +200,8 @@ class Extractor:
             logged[1] *= sizes.batch
         np.log(logged, out=logged)
         time_shares /= at.us
-        return Features(FEATURES, matrix, logged[-1])
+        log_least = None if at.least_us is None else np.log(at.least_us + 1e-3, dtype=np.float32)
+        return Features(FEATURES, matrix, logged[-1], log_least)
 
     def of_problems(self, sizes: Sizes) -> Features:
         """Their estimate is of a library's time: the roofline's, at the rates that such kernels sustain."""

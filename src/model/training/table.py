@@ -103,7 +103,7 @@ def to_examples(timed: pd.DataFrame, features: tuple[str, ...] = FEATURES) -> Ex
     us = timed[["us", "spaced_us"]].to_numpy(float, copy=True)
     us[rough] = np.maximum(us[rough, :1] - _ROUGH_EXCESS_US, us[rough, :1] / 2)
     us[:, 1] = np.where(np.isnan(us[:, 1]), us[:, 0] + np.subtract(*_ROUGH_EXCESS_US), us[:, 1])
-    _, matrix, log_estimate = features_in(timed, features)
+    _, matrix, log_estimate, _ = features_in(timed, features)
     trust = np.where(rough, 0.4, 1.0)
     rows = Examples(
         np.ascontiguousarray(matrix.T), log_estimate, np.log(us), timed["group"].to_numpy(), trust

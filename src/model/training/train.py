@@ -88,7 +88,7 @@ def fit_cublas(timed: pd.DataFrame, recipe: Recipe, initial: Model | None = None
     earlier = initial.cublas if initial and isinstance(initial.cublas, Predictor) else None
     if (timed := timed[timed["cublas_us"].notna()].drop_duplicates("group")).empty:
         return earlier
-    names, matrix, log_estimate = features_in(timed, earlier.features if earlier else PROBLEM_FEATURES)
+    names, matrix, log_estimate, _ = features_in(timed, earlier.features if earlier else PROBLEM_FEATURES)
     log_us = np.log(timed[["cublas_us", "cublas_us"]].to_numpy(float))
     examples = Examples(matrix.T, log_estimate, log_us, np.zeros(len(timed), int), np.ones(len(timed)))
     recipe = replace(
