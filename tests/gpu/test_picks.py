@@ -55,7 +55,7 @@ def is_right(config, problem, made):
 )
 def test_every_catalogue_kernel_is_right_on_awkward_sizes(setting, backend):
     """1, primes (times 16 where TMA needs it), one past every tile, and K shorter than any tile."""
-    sizes = [(1, 8, 16), (769, 776, 16), (8 * 17, 8 * 131, 16 * 37), (1, 1, 1), (257, 1031, 523)]
+    sizes = [(1, 8, 16), (769, 776, 16), (8 * 17, 8 * 131, 16 * 83), (1, 1, 1), (257, 1031, 523)]
     family = setting.family
     if not any(can_take(name, problem_in(family, *sizes[-1])) for name in BACKENDS):
         sizes = [(m, *rounded_up(family, n, k)) for m, n, k in sizes]

@@ -2,12 +2,8 @@
 namespace gemmpick {
 
 DEVICE void free_stage(const Smem& smem, const Block& block, u32 stage) {
-  if constexpr (kScaling == BLOCK) __syncwarp();  // every lane has read its scales
   if constexpr (kMulticast) {
-    // One lane for each block that loads for this one: those of its column, then the others of its row.
-    const bool in_column = lane() < kClusterM;
-    const u32 m = in_column ? lane() : block.m;
-    const u32 n = in_column ? block.n : (block.n + 1 + lane() - kClusterM) % kClusterN;
+    const auto [m, n] = block.loader_for_lane();
     if (lane() < kClusterM + kClusterN - 1)
       barrier_arrive_in(smem.empty(stage), Block::rank(block.part, m, n));
   } else if (lane() == 0) {
@@ -29,18 +25,11 @@ DEVICE void prefetch_next_weights(const Parameters& p) {
 template <class Multiplier, class Callback>
 DEVICE u32 multiply_stages(const Smem& smem, const Block& block, Multiplier& multiplier, Cursor& at,
                            u32 steps, u32 first_row, Accumulators& sums, Callback after_first_stage) {
-  const auto wait = [&] {
-    barrier_wait(smem.full(at.stage), at.parity);
-    if constexpr (kGather) publish_to_tma();  // wgmma reads as TMA does, and threads wrote these rows
-  };
+  const auto wait = [&] { wait_for_stage(smem, at); };
   const auto free = [&](u32 stage) { free_stage(smem, block, stage); };
   u32 previous = 0;
-  if constexpr (kOverlaps) {
-    constexpr int kRun = Multiplier::kRunStages;
-#pragma unroll 1
-    for (; steps >= kRun; steps -= kRun) multiplier.template run<kRun>(smem, at, first_row, sums, wait, free);
-#pragma unroll 1
-    for (; kRun > 1 && steps; --steps) multiplier.template run<1>(smem, at, first_row, sums, wait, free);
+  if constexpr (kPartials > 0) {
+    multiplier.multiply({smem, block, first_row}, at, steps, sums, after_first_stage);
   } else {
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, at.advance()) {
@@ -48,7 +37,6 @@ DEVICE u32 multiply_stages(const Smem& smem, const Block& block, Multiplier& mul
       multiplier.stage(smem, at.stage, first_row, sums, [&] {
         if (step) free(previous);
       });
-      if constexpr (kPartials > 0) free(at.stage);
       previous = at.stage;
       if (step == 0) after_first_stage();
     }

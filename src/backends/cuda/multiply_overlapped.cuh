@@ -7,41 +7,58 @@ constexpr int kPieces = kTileN / kWgmmaN, kBatches = kRowBlocks * kBoxes * kPiec
 struct Multiplier {
   // ptxas makes every wgmma wait for the last if sums are read while a loop's earlier turn has one under way.
   // So a turn is a run of stages, and only its last batch overlaps nothing.
-  static constexpr int kRunStages = kBatches < 4 ? 4 / kBatches : 1;
+  // A tile of one warpgroup mostly waits for memory, and gains nothing from long runs. A swapped one would
+  // spill.
+  static constexpr int kShortRun = kBatches < 4 ? 4 / kBatches : 1;
+  static constexpr int kLongRun = kTileWarpgroups == 1 || kSwap ? kShortRun
+                                  : kBatches < 3                ? 8
+                                                                : 2 * kShortRun;
   float partials[2][kWgmmaN / 2] = {};
   BoxScales scales[2];
+  u32 is_loaded = false;  // the next run's first stage
 
-  template <int stages, class Wait, class Free>
-  DEVICE void run(const Smem& smem, Cursor& at, u32 first_row, Accumulators& sums, Wait wait, Free free) {
-    u32 previous = 0;
-#pragma unroll
-    for (int index = 0; index < stages * kBatches; ++index) {
-      if (index % kBatches == 0) wait();
-      start(smem, at.stage, first_row, index);
-      if (index) {
-        wgmma_wait<1>();
-        add(sums, index - 1);
-        if (index % kBatches == 0) free(previous);
-      }
-      if (index % kBatches == kBatches - 1) previous = at.stage, at.advance();
-    }
-    wgmma_wait<0>();
-    add(sums, stages * kBatches - 1);
-    free(previous);
+  template <class Callback>
+  DEVICE void multiply(const Reader& reader, Cursor& at, u32 steps, Accumulators& sums, Callback) {
+#pragma unroll 1
+    for (; steps >= kLongRun; steps -= kLongRun) run<kLongRun>(reader, at, sums);
+#pragma unroll 1
+    for (; kLongRun > kShortRun && steps >= kShortRun; steps -= kShortRun) run<kShortRun>(reader, at, sums);
+#pragma unroll 1
+    for (; kShortRun > 1 && steps; --steps) run<1>(reader, at, sums);
   }
   DEVICE void finish(Accumulators&) {}
 
  private:
-  DEVICE void start(const Smem& smem, u32 stage, u32 first_row, int index) {
+  template <int stages>
+  DEVICE void run(const Reader& reader, Cursor& at, Accumulators& sums) {
+    u32 previous = 0;
+#pragma unroll
+    for (int index = 0; index < stages * kBatches; ++index) {
+      if (index % kBatches == 0) wait_for_stage(reader.smem, at, !index && is_loaded);
+      start(reader, at.stage, index);
+      if (index) {
+        wgmma_wait<1>();
+        add(sums, index - 1);
+        if (index % kBatches == 0) reader.free(previous);
+      }
+      if (index % kBatches == kBatches - 1) previous = at.stage, at.advance();
+    }
+    is_loaded = barrier_has_passed(reader.smem.full(at.stage), at.parity);
+    wgmma_wait<0>();
+    add(sums, stages * kBatches - 1);
+    reader.free(previous);
+  }
+
+  DEVICE void start(const Reader& reader, u32 stage, int index) {
     const int set = index % 2, piece = index % kPieces, block = index / kPieces % kRowBlocks;
     const int box = index % kBatches / kPieces / kRowBlocks;
     if (piece)
       scales[set] = scales[set ^ 1];
     else
-      scales[set].load(smem.scales(stage) + box * kBoxScaleBytes, first_row + 64 * block);
+      scales[set].load(reader, stage, box, block);
     pin_all(partials[set]);
     wgmma_begin();
-    Operands(smem, stage, first_row).sum_box(partials[set], box, block, piece);
+    sum_box(reader.operands(stage), partials[set], box, block, piece);
     wgmma_commit();
   }
 

@@ -60,6 +60,11 @@ struct Cursor {
   }
 };
 
+DEVICE void wait_for_stage(const Smem& smem, const Cursor& at, bool is_loaded = false) {
+  if (!is_loaded) barrier_wait(smem.full(at.stage), at.parity);
+  if constexpr (kGather) publish_to_tma();  // wgmma reads as TMA does, and threads wrote these rows
+}
+
 DEVICE u32 lane() { return threadIdx.x % 32; }
 
 // Where a piece of 16 bytes lies in a box that TMA swizzles by the length of its lines.
@@ -80,6 +85,12 @@ struct Block {
     steps = p.k_steps * (part + 1) / kSplitK - first_step;
   }
   static DEVICE u32 rank(u32 part, u32 m, u32 n) { return part + kSplitK * (m + kClusterM * n); }
+  // One lane frees a stage in each block that loads for this one: those of its column, then the others of its
+  // row.
+  DEVICE uint2 loader_for_lane() const {
+    const bool in_column = lane() < kClusterM;
+    return {in_column ? lane() : m, in_column ? n : (n + 1 + lane() - kClusterM) % kClusterN};
+  }
 };
 
 // Clusters take turns at the numbered tiles. A scheduler gives each number its meaning.

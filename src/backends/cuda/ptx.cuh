@@ -62,12 +62,36 @@ DEVICE void barrier_arrive(u32 barrier) {
 DEVICE void barrier_arrive_in(u32 barrier, u32 rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
 }
+// An `if` around an arrival may become a branch, which a warp takes long to come back from.
+template <bool in_cluster>
+DEVICE void barrier_arrive_if(u32 arrives, u32 barrier) {
+  if constexpr (in_cluster)
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::"r"(
+            arrives),
+        "r"(barrier)
+        : "memory");
+  else
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1];}" ::"r"(arrives),
+        "r"(barrier)
+        : "memory");
+}
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
   asm volatile(
       "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(
           barrier),
       "r"(parity)
       : "memory");
+}
+
+DEVICE u32 barrier_has_passed(u32 barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+               : "=r"(passed)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return passed;
 }
 
 // The tensor memory accelerator. `x` is the contiguous coordinate.

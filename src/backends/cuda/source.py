@@ -61,8 +61,13 @@ def _text(symbol: str, config: CudaConfig, family: Family) -> str:
     records = [parameters(config.kernel, family), *[COPY] * config.may_prepare]
     structs = template(_HERE / "parameters.cuh.jinja").render(records=records)
     scheduler = "scheduler_experts" if family.grouped else "scheduler"
-    multiply: tuple[str, ...] = ("operands", "multiply_overlapped" if placed["overlaps"] else "multiply")
-    multiply = ("multiply_registers",) if in_registers else multiply
+    multiply: tuple[str, ...] = ("multiply_registers",) if in_registers else ("operands", "multiply")
+    if placed["partials"]:
+        multiply = (
+            "operands",
+            "partials",
+            "multiply_overlapped" if placed["overlaps"] else "multiply_partials",
+        )
     parts = ("pipeline", scheduler, "copiers", "loader", *_EPILOGUE, *multiply, "mainloop", "kernel")
     return "\n".join([_header("ptx"), spec, structs, *map(_header, (*parts, *["copy"] * config.may_prepare))])
 
